@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cortexlite import limits
 from cortexlite.jobs import Accepted, Chat, Detokenize, Done, Event, Generate, Order, Tokenize
+from cortexlite.worker.cancellation import Unwanted, still_wanted
+from cortexlite.worker.input.prompts import Prompter
 from cortexlite.worker.pipe import Pipe
-from cortexlite.worker.prompts import Prompter
-from cortexlite.worker.runner import Inbox, Runner, failure
-from cortexlite.worker.wanted import Unwanted, still_wanted
+from cortexlite.worker.tasks.runner import Inbox, Runner, failure
 
 
 class Intake:

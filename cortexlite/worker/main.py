@@ -12,7 +12,7 @@ from cortexlite import limits
 from cortexlite.errors import CortexliteError
 from cortexlite.jobs import Done, Event, Failed, Probe, Started
 from cortexlite.worker.pipe import Pipe
-from cortexlite.worker.runner import Inbox, Runner
+from cortexlite.worker.tasks.runner import Inbox, Runner
 
 # Each frame wakes the server and its client, which then take a core from llama.cpp's threads.
 _FRAME_SECONDS = 0.025
@@ -29,7 +29,7 @@ def main() -> None:
         # Imported only now, so that nothing native can write to the pipe.
         from cortexlite.worker.intake import Intake
         from cortexlite.worker.llama.vocabulary import STACK_BYTES
-        from cortexlite.worker.loading import describe_build, load_runner, profile
+        from cortexlite.worker.load.open import describe_build, load_runner, profile
 
         events: list[tuple[int, Event]] = []
         try:

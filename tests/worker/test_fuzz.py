@@ -21,9 +21,9 @@ from cortexlite.protocols.ollama.models import shown
 from cortexlite.store.header import role_of
 from cortexlite.store.model import Model
 from tests.kit import tiny
-from tests.worker.chat.test_enforce import AWKWARD
-from tests.worker.chat.test_families import CALLS, TOOLS, names, reply_of, speakers  # noqa: F401
-from tests.worker.chat.test_formats import PROPERTIES, Speaker, parse
+from tests.worker.constraints.test_enforce import AWKWARD
+from tests.worker.toolcalls.test_families import CALLS, TOOLS, names, reply_of, speakers  # noqa: F401
+from tests.worker.toolcalls.test_formats import PROPERTIES, Speaker, parse
 
 SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
 pytestmark = pytest.mark.timeout(SECONDS + 300)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cortexlite.jobs import Stats
-from cortexlite.worker.engine.sampler import Floats
+from cortexlite.worker.engine.sampling.sampler import Floats
 
 SLOTS = 64
 

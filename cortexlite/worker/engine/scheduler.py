@@ -4,8 +4,8 @@ import time
 from collections import deque
 from itertools import count, islice
 
-from cortexlite.worker.engine.cache import KVCache, Prefix
-from cortexlite.worker.engine.keys import Slice, common_length
+from cortexlite.worker.engine.kv.cache import KVCache, Prefix
+from cortexlite.worker.engine.kv.keys import Slice, common_length
 from cortexlite.worker.engine.sequence import Sequence
 from cortexlite.worker.llama.adapter import Adapter
 

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.engine.drafts import PromptLookup
-from cortexlite.worker.engine.grammar import Grammar
-from cortexlite.worker.engine.keys import Keys, Slice, keys_of
-from cortexlite.worker.engine.pace import StepCost
-from cortexlite.worker.engine.sampler import Floats, Sampler, largest, log_softmax
+from cortexlite.worker.constraints.matcher import Grammar
+from cortexlite.worker.engine.kv.keys import Keys, Slice, keys_of
+from cortexlite.worker.engine.sampling.sampler import Floats, Sampler, largest, log_softmax
+from cortexlite.worker.engine.speculation.prompt_lookup import PromptLookup
+from cortexlite.worker.engine.step_budget import StepCost
 from cortexlite.worker.llama.adapter import Adapter
 
 TokenIds = NDArray[np.int32]

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from cortexlite.jobs import Sampling
-from cortexlite.worker.engine.archive import Archive
-from cortexlite.worker.engine.cache import Policy
-from cortexlite.worker.engine.generator import Generator
-from cortexlite.worker.engine.pace import GPU, Pace
-from cortexlite.worker.engine.sampler import Sampler
+from cortexlite.worker.engine.kv.cache import Policy
+from cortexlite.worker.engine.kv.checkpoints import Archive
+from cortexlite.worker.engine.sampling.sampler import Sampler
 from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.step import Generator
+from cortexlite.worker.engine.step_budget import GPU, Pace
 from cortexlite.worker.llama.context import CacheFull
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from cortexlite.jobs import Load
 from cortexlite.store.home import home
-from cortexlite.worker.engine.sampler import log_softmax
+from cortexlite.worker.engine.sampling.sampler import log_softmax
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import MAX_OUTPUTS, Context, Run
 from cortexlite.worker.llama.model import LlamaModel

@@ -1,1 +1,0 @@
-"""Messages to prompt tokens, and the shape of the reply that follows them."""

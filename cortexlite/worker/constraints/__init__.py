@@ -1,0 +1,1 @@
+"""JSON Schemas, regexes and grammars, and the token masks that enforce them."""

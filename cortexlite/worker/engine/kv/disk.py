@@ -1,0 +1,138 @@
+"""--cache-dir: entries as files, which outlive the worker.
+
+A file is a line of JSON, the keys, each state, and a CRC-32 of all that. It is only a cache, so
+one that is damaged, or is of another version, is deleted.
+"""
+
+import hashlib
+import os
+import sys
+import tempfile
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from cortexlite.errors import InvalidInput
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, Entry
+from cortexlite.worker.engine.kv.keys import Keys
+
+VERSION = 2
+_FILES = "[0-9a-f]" * 16 + "-*.kv*"
+_ABANDONED_SECONDS = 3600
+_DAMAGED = (ValueError, msgspec.MsgspecError)
+
+
+class _Head(Struct):
+    version: int
+    key: str
+    states: list[tuple[int, int]]  # tokens and bytes: the whole entry's, then each checkpoint's
+
+
+class CacheFolder:
+    def __init__(self, folder: Path, size: int, settings: object) -> None:
+        """`settings` is all that shapes a state. Other settings and models may share the folder."""
+        self.size = size
+        self._folder = folder
+        self._key = hashlib.sha256(repr(settings).encode()).hexdigest()
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InvalidInput(
+                f"--cache-dir {folder} cannot be written: {error.strerror}."
+            ) from None
+
+    def entries(self) -> list[Entry]:
+        found = []
+        for _, _, path in self._trim():
+            if path.match(f"{self._key[:16]}-*.kv"):
+                with suppress(OSError):
+                    try:
+                        with path.open("rb") as file:
+                            _, head, keys = self._opening(file)
+                    except _DAMAGED:
+                        path.unlink()
+                        continue
+                    filed = tuple(length for length, _ in head.states[1:])
+                    found.append(Entry(keys, Checkpoint(len(keys), None), [], path, filed))
+        return found
+
+    def write(self, entry: Entry) -> None:
+        kept = [
+            (c.length, c.state) for c in (entry.whole, *entry.checkpoints) if c.state is not None
+        ]
+        while kept and sum(len(state) for _, state in kept) + entry.keys.nbytes > self.size:
+            kept.pop(min(1, len(kept) - 1))
+        if not kept:
+            return
+        head = _Head(VERSION, self._key, [(length, len(state)) for length, state in kept])
+        parts = [
+            memoryview(msgspec.json.encode(head) + b"\n"),
+            entry.keys.data,
+            *(s.data for _, s in kept),
+        ]
+        name = f"{self._key[:16]}-{hashlib.sha256(entry.keys.data).hexdigest()[:32]}"
+        draft = None
+        try:
+            self._trim(sum(part.nbytes for part in parts) + 4)
+            handle, draft = tempfile.mkstemp(".kv.part", name, self._folder)  # for its owner alone
+            with os.fdopen(handle, "wb") as file:
+                check = 0
+                for part in parts:
+                    file.write(part)
+                    check = zlib.crc32(part, check)
+                file.write(check.to_bytes(4))
+            entry.file = Path(draft).replace(self._folder / f"{name}.kv")
+            entry.filed = tuple(length for length, _ in kept[1:])
+        except OSError as error:
+            print(f"A prefix was not saved in {self._folder}: {error.strerror}", file=sys.stderr)
+            if draft:
+                Path(draft).unlink(missing_ok=True)
+
+    def read(self, entry: Entry) -> Entry | None:
+        assert entry.file
+        with suppress(OSError):
+            with suppress(*_DAMAGED), entry.file.open("rb") as file:
+                check, head, keys = self._opening(file)
+                states = [np.fromfile(file, np.uint8, size) for _, size in head.states]
+                for state in states:
+                    check = zlib.crc32(state.data, check)
+                if file.read() == check.to_bytes(4) and np.array_equal(keys, entry.keys):
+                    os.utime(entry.file)
+                    whole, *rest = map(Checkpoint, (length for length, _ in head.states), states)
+                    return Entry(keys, whole, rest)
+            entry.file.unlink()
+        return None
+
+    def _opening(self, file: BinaryIO) -> tuple[int, _Head, Keys]:
+        """A file's head and keys, after their checksum."""
+        line = file.readline(2**20)
+        head = msgspec.json.decode(line, type=_Head)
+        sizes = [8 * length for length, _ in head.states[:1]] + [size for _, size in head.states]
+        whole = min(sizes) > 0 and len(line) + sum(sizes) + 4 == os.fstat(file.fileno()).st_size
+        if (head.version, head.key) != (VERSION, self._key) or not whole:
+            raise ValueError
+        keys = file.read(sizes[0])
+        return zlib.crc32(line + keys), head, np.frombuffer(keys, np.int64)
+
+    def _trim(self, room: int = 0) -> list[tuple[float, int, Path]]:
+        """Delete the oldest files until `room` more bytes fit. Return the rest, oldest first."""
+        files = []
+        for path in self._folder.glob(_FILES):
+            with suppress(OSError):
+                status = path.stat()
+                if path.suffix == ".part" and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
+                else:
+                    files.append((status.st_mtime, status.st_size, path))
+        files.sort()
+        while files and sum(size for _, size, _ in files) + room > self.size:
+            with suppress(OSError):
+                files.pop(0)[2].unlink()
+        return files

@@ -1,0 +1,180 @@
+"""Logits to one token, in a few vectorised passes. The usual settings sort nothing."""
+
+import hashlib
+import random
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cortexlite.errors import ModelFailure
+from cortexlite.jobs import Sampling
+from cortexlite.worker.engine.sampling.penalties import Penalties
+
+Floats = NDArray[np.float32]
+
+_BLOCK = 256
+_GREEDY_BELOW = 1e-5
+_ZIPF_TOKENS = 100  # from which the first mirostat estimates the distribution's slope
+
+BAN = -1e9
+"""Added to a score. It is finite, for when a grammar allows no other token."""
+
+
+def split_seed(seed: int, choice: int) -> int:
+    """A hash, not `seed + choice`, so that neighbouring seeds share no choice."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=16).digest())
+
+
+def largest(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indexes of the `count` largest values, largest first."""
+    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
+    # At least `count` values reach the count-th highest peak, so nothing below it matters.
+    floor = np.sort(peaks)[-count] if count <= len(peaks) else np.partition(values, -count)[-count]
+    candidates = np.flatnonzero(values >= floor)
+    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return np.nan_to_num(shifted, copy=False, nan=-9999.0, neginf=-9999.0)  # JSON has neither
+
+
+def _chances(scores: Floats) -> Floats:
+    weights: Floats = np.exp(scores - scores.max())
+    weights /= weights.sum()
+    return weights
+
+
+def _nucleus(order: NDArray[np.intp], chances: Floats, mass: float) -> NDArray[np.intp]:
+    """The shortest start of `order` whose chances add up to more than `mass`."""
+    return order[: chances[order].cumsum(dtype=np.float64).searchsorted(mass, "right") + 1]
+
+
+class Sampler:
+    """One choice's random stream and penalties. docs/api.md gives the order of the steps."""
+
+    def __init__(
+        self,
+        settings: Sampling,
+        seed: int,
+        bias: Mapping[int, float],
+        prompt: Sequence[int] = (),
+        piece: Callable[[int], bytes] = lambda token: b"",
+    ) -> None:
+        self._settings = settings
+        self._temperature = 1.0 if settings.temperature is None else settings.temperature
+        self._top_p = 1.0 if settings.top_p is None else settings.top_p
+        self._typical_p = 1.0 if settings.typical_p is None else settings.typical_p
+        self._random = random.Random(seed)
+        self._penalties = Penalties(settings, bias, prompt, piece)
+        self._tau = 5.0 if settings.mirostat_tau is None else settings.mirostat_tau
+        self._mu = 2 * self._tau  # the most surprise, in bits, that mirostat allows
+
+    def record(self, token: int) -> None:
+        """Count a generated token towards the penalties."""
+        self._penalties.output.append(token)
+
+    def sample(
+        self, logits: Floats, allowed: NDArray[np.bool_] | None = None, banned: Sequence[int] = ()
+    ) -> int:
+        scores = self._penalties.apply(logits)
+        if banned:
+            scores = scores.copy()
+            scores[list(banned)] += BAN
+        if allowed is None:
+            return self._choose(scores)
+        tokens = np.flatnonzero(allowed)
+        return int(tokens[self._choose(scores[tokens])])
+
+    def _choose(self, scores: Floats) -> int:
+        settings, best = self._settings, int(scores.argmax())
+        if not np.isfinite(scores[best]):
+            raise ModelFailure("The model gave no usable logits. Its weights may be damaged.")
+        greedy = self._temperature < _GREEDY_BELOW
+        if settings.mirostat:
+            return best if greedy else self._mirostat((scores - scores[best]) / self._temperature)
+        reshaped = self._typical_p < 1 or bool(settings.xtc_probability)
+        if self._top_p == 0 or (greedy and not reshaped):
+            return best
+        if (sigmas := settings.top_n_sigma or 0) > 0:
+            spread = float(scores[scores >= scores[best] + BAN / 100].std())
+            scores = np.where(scores >= float(scores[best]) - sigmas * spread, scores, -np.inf)
+        if 0 < (top_k := settings.top_k or 0) < len(scores):
+            kept = np.sort(largest(scores, top_k))
+        elif reshaped:
+            kept = np.arange(len(scores))
+        else:
+            return self._draw(scores - scores[best])
+        if not reshaped:
+            return int(kept[self._draw(scores[kept] - scores[best])])
+        kept = kept[self._reshape(scores[kept])]
+        if greedy:
+            return int(kept[0])
+        return int(kept[self._pick(np.exp((scores[kept] - scores[kept[0]]) / self._temperature))])
+
+    def _reshape(self, scores: Floats) -> NDArray[np.intp]:
+        """What typical-p, top-p, min-p and XTC leave, likeliest first."""
+        settings, chances = self._settings, _chances(scores)
+        kept = np.flatnonzero(chances)
+        if self._typical_p < 1:
+            surprise = -np.log(chances[kept])
+            distance = np.abs(surprise - chances[kept] @ surprise)
+            kept = _nucleus(kept[distance.argsort()], chances, self._typical_p)
+        kept = _nucleus(
+            kept[(-chances[kept]).argsort()], chances, self._top_p * chances[kept].sum()
+        )
+        kept = kept[chances[kept] >= (settings.min_p or 0) * chances[kept[0]]]
+        threshold = 0.1 if settings.xtc_threshold is None else settings.xtc_threshold
+        if self._random.random() < (settings.xtc_probability or 0):
+            likely = int((_chances(scores[kept]) >= threshold).sum())
+            kept = kept[max(likely - 1, 0) :]
+        return np.asarray(kept)
+
+    def _mirostat(self, gaps: Floats) -> int:
+        """Cut the tail so that the text's surprise stays near tau."""
+        chances = _chances(gaps)
+        if self._settings.mirostat == 2:
+            count = int((chances >= 2.0 ** -max(self._mu, 0)).sum())
+        else:
+            top = gaps[largest(gaps, min(_ZIPF_TOKENS, len(gaps)))].astype(np.float64)
+            steps = np.diff(np.log(np.arange(1, len(top) + 1)))
+            with np.errstate(all="ignore"):
+                slope = -np.diff(top) @ steps / (steps @ steps)
+                scale = (slope - 1) / (1 - len(gaps) ** (1 - slope))
+                k = (scale * np.exp2(self._mu)) ** (1 / slope)
+            count = int(min(np.nan_to_num(k, nan=1), len(gaps)))
+        kept = largest(gaps, max(count, 1))
+        index = self._pick(chances[kept])
+        surprise = float(np.log2(chances[kept].sum() / chances[kept[index]]))
+        eta = 0.1 if self._settings.mirostat_eta is None else self._settings.mirostat_eta
+        self._mu -= eta * (surprise - self._tau)
+        return int(kept[index])
+
+    def _draw(self, gaps: Floats) -> int:
+        """Sample an index, given each one's distance below the best score."""
+        gaps *= 1 / self._temperature
+        weights = np.exp(gaps, out=gaps)
+        nucleus = self._top_p * float(weights.sum()) if self._top_p < 1 else None
+        if self._settings.min_p:
+            weights *= weights >= self._settings.min_p
+        while True:
+            index = self._pick(weights)
+            if nucleus is None:
+                return index
+            # A token is in the nucleus if the likelier ones do not fill it. If they do, it rules
+            # out every token as unlikely as itself, which leaves about half of the excess.
+            likelier = weights * (weights > weights[index])
+            if float(likelier.sum()) < nucleus:
+                return index
+            weights = likelier
+
+    def _pick(self, weights: Floats) -> int:
+        """A block by its total, then an index within it: far cheaper than one long running sum."""
+        start = _BLOCK * self._spin(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        return start + self._spin(weights[start : start + _BLOCK])
+
+    def _spin(self, weights: Floats) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))

@@ -1,0 +1,1 @@
+"""Speculative decoding: two ways to draft the tokens that a step then verifies."""

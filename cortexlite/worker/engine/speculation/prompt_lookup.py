@@ -1,0 +1,69 @@
+"""Speculation by prompt lookup: guess that a sequence goes on as it did the last time."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from cortexlite.worker.engine.step_budget import StepCost
+
+MAX_DRAFT = 32
+_KEYS = (4, 2)  # tokens looked up
+_PRIOR = 4  # how many guesses of evidence the prior is worth
+
+
+class PromptLookup:
+    """Follows an earlier passage of one sequence, and scores each guess even when none is used."""
+
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int] = ()) -> None:
+        """`prediction` is what the client expects the reply to be."""
+        self._tokens = [*prediction, *prompt]
+        self._after: dict[tuple[int, ...], int] = {}
+        for size in _KEYS:
+            keys = zip(*(self._tokens[offset:-1] for offset in range(size)), strict=False)
+            self._after.update((key, end) for end, key in enumerate(keys, size))
+        self._source: int | None = None  # where the guess for the next token stands
+        self._matched = 0  # tokens before it that equal the latest ones
+        if prediction:
+            self._source, self._matched = 0, _KEYS[0]
+        # By the bit length of `_matched`, since a longer match is right more often.
+        self._guesses: Counter[int] = Counter()
+        self._hits: Counter[int] = Counter()
+
+    def extend(self, token: int) -> None:
+        tokens = self._tokens
+        self._after.update((tuple(tokens[-size:]), len(tokens)) for size in _KEYS)
+        tokens.append(token)
+        if self._source is not None:
+            self._guesses[self._matched.bit_length()] += 1
+            if tokens[self._source] == token:
+                self._hits[self._matched.bit_length()] += 1
+                self._source += 1
+                self._matched += 1
+            else:
+                self._source, self._matched = None, 0
+        for size in _KEYS:
+            if size > self._matched and (source := self._after.get(tuple(tokens[-size:]))):
+                most = min(source, MAX_DRAFT)
+                differ = (n for n in range(most) if tokens[source - n - 1] != tokens[-n - 1])
+                self._source, self._matched = source, next(differ, most)
+
+    def propose(self, cost: StepCost, sequences: int, limit: int, beat: float = 1) -> list[int]:
+        """The draft that yields most tokens for its cost, if all `sequences` drafted as much.
+
+        It is empty unless it makes decoding more than `beat` times as fast.
+        """
+        if self._source is None:
+            return []
+        best, best_rate = 0, beat / cost.of(sequences)
+        expected = chance = 1.0
+        for length in range(1, min(limit, MAX_DRAFT) + 1):
+            chance *= self._chance(self._matched + length - 1)
+            expected += chance
+            if (rate := expected / cost.of(sequences * (length + 1))) > best_rate:
+                best, best_rate = length, rate
+        passage = self._tokens[self._source : self._source + best]
+        return (passage * best)[:best]  # a passage that reaches the present is a loop
+
+    def _chance(self, matched: int) -> float:
+        """That a match of this length goes on for one more token."""
+        kind, prior = matched.bit_length(), (matched + 0.5) / (matched + 3)
+        return (self._hits[kind] + _PRIOR * prior) / (self._guesses[kind] + _PRIOR)

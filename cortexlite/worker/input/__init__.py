@@ -1,0 +1,1 @@
+"""Messages, templates, images and infill, to prompt tokens."""

@@ -1,0 +1,101 @@
+"""A conversation to its prompt tokens, with the parser and the grammar for its reply."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from cortexlite.jobs import Chat, Constraint
+from cortexlite.worker.constraints.enforce import enforceable_tool, well_formed
+from cortexlite.worker.constraints.lark import Rules
+from cortexlite.worker.engine.kv.keys import Slice
+from cortexlite.worker.input.template import ChatTemplate, Rendered
+from cortexlite.worker.llama.control_tokens import ControlGuard, image_mark
+from cortexlite.worker.llama.vocabulary import Vocabulary
+from cortexlite.worker.output.scanner import Parser
+from cortexlite.worker.toolcalls.base import Shape
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    parser: Parser
+    grammar: str | None
+    visible: frozenset[int] = frozenset()  # the control tokens that the parser must see
+    warnings: tuple[str, ...] = ()
+    partings: tuple[int, ...] = ()  # the lengths of the starts that later prompts may share
+    slices: tuple[Slice, ...] = ()
+
+
+class ChatEncoder:
+    def __init__(self, source: str, vocabulary: Vocabulary, *, partings: bool = False) -> None:
+        self._finds_partings = partings
+        self._vocabulary = vocabulary
+        self._guard = ControlGuard(vocabulary)
+        bos, eos = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos)
+        self.template = ChatTemplate(source, bos, eos)
+
+    def render(self, chat: Chat, check_length: Callable[[str], None]) -> list[int]:
+        return self._guard.encode(self._render(chat, check_length)[1].text)
+
+    def encode(
+        self, chat: Chat, constraint: Constraint | None, check_length: Callable[[str], None]
+    ) -> Prompt:
+        hidden, (text, thinking) = self._render(chat, check_length)
+        tokens = self._guard.encode(text)
+        reply_format = self.template.format
+        warnings: list[str] = []
+        tools = [enforceable_tool(t, warnings) for t in chat.tools if t.name in chat.callable]
+        shape = Shape(
+            tools=tools,
+            must_call=chat.must_call,
+            parallel=chat.parallel_calls,
+            constraint=constraint,
+            thinking=thinking,
+            may_reason=chat.effort != "none",
+            continued=chat.ending == "continue",
+        )
+        markers = reply_format.markers if shape.tools or reply_format.always_marked else ()
+        if thinking:
+            markers = (*markers, thinking.open, thinking.close)
+        controls = {
+            spelling: token
+            for spelling, token in self._vocabulary.control_ids.items()
+            if any(spelling in marker for marker in markers)
+        }
+        rules = Rules(controls)
+        start = reply_format.grammar(rules, shape)
+        parser = partial(reply_format.read, shape=shape)
+        grammar = start and rules.finish(start)
+        partings = self._partings(hidden, text, tokens) if self._finds_partings else ()
+        visible = frozenset(controls.values())
+        return Prompt(tokens, parser, grammar, visible, (*warnings, *rules.warnings), partings)
+
+    def _render(self, chat: Chat, check_length: Callable[[str], None]) -> tuple[Chat, Rendered]:
+        for message in chat.messages:
+            check_length(message.content)
+        tools = [replace(tool, parameters=well_formed(tool.parameters)) for tool in chat.tools]
+        hidden = self._hide(replace(chat, tools=tools))
+        rendered = self.template.render(hidden)
+        check_length(self._guard.restore(rendered.text))
+        return hidden, rendered
+
+    def _partings(self, hidden: Chat, text: str, tokens: list[int]) -> tuple[int, ...]:
+        pieces = (self._vocabulary.piece(t) if t >= 0 else image_mark(~t) for t in tokens)
+        ends = list(accumulate(map(len, pieces)))
+        starts = (self._guard.restore(text[:at]) for at in self.template.partings(hidden, text))
+        # The last token before a parting may merge with what follows, so it is left out.
+        return tuple(bisect_left(ends, len(start.encode())) for start in starts)
+
+    def _hide(self, chat: Chat) -> Chat:
+        for call in (call for message in chat.messages for call in message.calls):
+            # Escapes could hide a spelling until the template is handed the parsed arguments.
+            with suppress(ValueError, RecursionError):
+                call.arguments = json.dumps(json.loads(call.arguments or "{}"), ensure_ascii=False)
+                call.arguments = call.arguments.encode(errors="replace").decode()
+        return msgspec.convert(self._guard.hide(msgspec.to_builtins(chat)), Chat)

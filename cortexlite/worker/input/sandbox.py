@@ -1,0 +1,205 @@
+"""Runs a chat template as the untrusted code that it is: no Python, and bounded time and output."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from datetime import datetime
+from functools import wraps
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, Undefined, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from cortexlite import limits
+from cortexlite.errors import InvalidInput
+from cortexlite.worker.cancellation import check_wanted
+
+_WIDE_FIELD = re.compile(r"[%:][^%{}]{0,8}?(\d{7}|\*|\{)")
+_WIDTH_TAKERS = frozenset(
+    {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
+)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Holds one template, with the names and settings that transformers gives to templates."""
+
+    intercepted_binops = frozenset({"*", "**", "%"})
+
+    def __init__(self, source: str) -> None:
+        super().__init__(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            optimized=False,
+            undefined=_Blank,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
+        )
+        self._lock = threading.Lock()
+        self._seconds = self._deadline = 0.0
+        self._written = 0
+        self.globals.pop("lipsum")
+        self.globals.update(
+            raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
+        )
+        self.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
+        for name in ("replace", "join", "format", *_WIDTH_TAKERS & self.filters.keys()):
+            self.filters[name] = _checked_filter(name, self.filters[name])
+        self.filters.update(_bounded=self._bounded, _timed=self._timed)
+        tree = _AddChecks().visit(self.parse(source))
+        self._template = self.from_string(tree.set_environment(self))
+
+    def render(self, variables: dict[str, Any]) -> str:
+        with self._lock:
+            # Some templates look through all the messages for each one.
+            more = limits.TEMPLATE_SECONDS_EACH * len(variables["messages"])
+            self._seconds = min(limits.TEMPLATE_SECONDS + more, limits.TEMPLATE_SECONDS_MOST)
+            self._deadline = time.thread_time() + self._seconds
+            self._written = 0
+            return self._template.render(variables)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The first two are most of a template's work, and need none of the slow checks.
+        if type(obj) is dict and not hasattr(dict, attribute):
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        if type(obj) is list and attribute in ("append", "pop"):  # Kimi's keep a queue
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._check_time()
+        method = getattr(obj, "__wrapped__", obj)  # the sandbox wraps str.format
+        if isinstance(owner := getattr(method, "__self__", None), str):
+            _check_growth(method.__name__, (owner, *args, *kwargs.values()))
+        return super().call(context, obj, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            _check_growth("format", (left,))
+        elif isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length()
+            _check_size(4096 * (bits * right if operator == "**" else bits + right.bit_length()))
+        elif operator == "*":
+            _check_size(_size(left) * _size(right))
+        return super().call_binop(context, operator, left, right)
+
+    def _bounded(self, value: Any, written: bool = False) -> Any:
+        if isinstance(value, str | list | tuple):
+            _check_size(len(value))
+            if written:
+                self._written += len(value)
+                _check_size(self._written // 2)  # a macro's text is written twice
+        return value
+
+    def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._check_time()
+            yield item
+
+    def _check_time(self) -> None:
+        check_wanted()
+        if time.thread_time() > self._deadline:
+            raise InvalidInput(
+                f"The chat template ran for more than {self._seconds:.1f} s.", "messages"
+            )
+
+
+class _Blank(Undefined):
+    """A variable that nobody set adds nothing to a text, as in llama.cpp's own engine."""
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    __radd__ = __add__
+
+
+class _AddChecks(NodeTransformer):
+    """Passes every loop through `_timed`, and everything that builds text through `_bounded`."""
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = _through("_timed", node.iter)
+        return node
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_through("_bounded", child, nodes.Const(True)) for child in node.nodes]
+        return node
+
+    def visit_Add(self, node: nodes.Expr) -> nodes.Node:
+        self.generic_visit(node)
+        return _through("_bounded", node)
+
+    visit_Concat = visit_Add
+
+
+def _through(name: str, node: nodes.Node, *arguments: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        args = tuple(list(arg) if isinstance(arg, Iterator | range) else arg for arg in args)
+        own = args[1:] if hasattr(function, "jinja_pass_arg") else args
+        _check_growth(name, (*own, *kwargs.values()))
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _check_growth(name: str, args: tuple[Any, ...]) -> None:
+    """Refuse, before it runs, a string operation whose result could be enormous."""
+    match name, args:
+        case "replace", (str(text), str(old), str(new), *_):
+            _check_size(text.count(old) * len(new))
+        case "join", (list(items) | tuple(items), str(glue), *_) | (str(glue), list(items), *_):
+            _check_size(
+                sum(len(glue) + len(item if isinstance(item, str) else "") for item in items)
+            )
+        case "format" | "format_map", (str(pattern), *_) if _WIDE_FIELD.search(pattern):
+            _too_long()
+        case _ if name in _WIDTH_TAKERS:
+            _check_size(1024 * max((arg for arg in args[1:] if isinstance(arg, int)), default=0))
+
+
+def _size(value: Any) -> int:
+    return value if isinstance(value, int) else len(value) if isinstance(value, Sized) else 1
+
+
+def _check_size(size: int) -> None:
+    if size > limits.TEMPLATE_CHARS:
+        _too_long()
+
+
+def _too_long() -> NoReturn:
+    raise InvalidInput(
+        f"The chat template wrote more than {limits.TEMPLATE_CHARS} characters.", "messages"
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Unlike Jinja's own, it keeps the keys' order and does not escape HTML."""
+    value = None if isinstance(value, Undefined) else value
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

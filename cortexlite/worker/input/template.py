@@ -1,0 +1,116 @@
+"""A model's chat template: a conversation in, prompt text out."""
+
+import secrets
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from msgspec.structs import replace
+
+from cortexlite.errors import InvalidInput
+from cortexlite.jobs import Chat, Message
+from cortexlite.worker.input.capabilities import probe
+from cortexlite.worker.input.sandbox import Sandbox
+from cortexlite.worker.toolcalls import detect, thinking
+from cortexlite.worker.toolcalls.thinking import Thinking
+
+# What a template raises when it meets data that it did not expect.
+_REJECTIONS = (
+    TemplateError,
+    TypeError,
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    AttributeError,
+    RecursionError,
+)
+_OURS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+
+
+class Rendered(NamedTuple):
+    text: str
+    thinking: Thinking | None  # None when the reply cannot think
+
+
+class ChatTemplate:
+    def __init__(self, source: str, bos: str = "", eos: str = "") -> None:
+        try:
+            self._sandbox = Sandbox(source)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise InvalidInput(
+                f"This model's chat template is not valid Jinja: {error}. "
+                "Give it another with 'template' in a catalog.",
+                "messages",
+            ) from None
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+        self._capabilities, sample = probe(self._sample)
+        self.format = detect.choose_format(source + sample)
+        self._thinking = thinking.find(source + sample)
+
+    def render(self, chat: Chat) -> Rendered:
+        if taken := _OURS & chat.variables.keys():
+            raise InvalidInput(
+                f"'chat_template_kwargs' cannot set '{min(taken)}'.", "chat_template_kwargs"
+            )
+        if chat.ending == "continue":
+            text = self._continue(chat)
+            return Rendered(
+                text, self._thinking and self._thinking.within(chat.messages[-1].content)
+            )
+        text = self._render(chat)
+        if self._thinking is None or chat.ending == "none":
+            return Rendered(text, None)
+        state = self._thinking.after(text)
+        if state and chat.effort == "none":  # the template has no switch of its own
+            return Rendered(text + state.skip(), None)
+        return Rendered(text, state)
+
+    def partings(self, chat: Chat, text: str) -> list[int]:
+        """The offsets in a chat's text where later prompts are likely to part from it.
+
+        They are at the first and the last user message, and where the reply to the last begins,
+        since a template may drop that reply's reasoning once the user has spoken again.
+        """
+        users = [index for index, m in enumerate(chat.messages) if m.role == "user"]
+        other, offsets = Message("user", "\a"), []
+        histories = [chat.messages[:index] for index in {*users[:1], *users[-1:]}]
+        histories += [[*chat.messages[: i + 1], Message("assistant", "\a")] for i in users[-1:]]
+        for messages in histories:
+            with suppress(InvalidInput):
+                later = self._render(replace(chat, messages=[*messages, other], ending="new_turn"))
+                offsets.append(len(commonprefix([text, later])))  # noqa: RUF071 (not paths)
+        return offsets
+
+    def _continue(self, chat: Chat) -> str:
+        mark = secrets.token_hex(16)
+        *earlier, last = chat.messages
+        messages = [*earlier, replace(last, content=last.content + mark)]
+        text, found, _ = self._render(replace(chat, messages=messages)).partition(mark)
+        if not found:
+            raise InvalidInput(
+                "This model's template drops the last message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return text
+
+    def _render(self, chat: Chat) -> str:
+        chat = self._capabilities.adapt(self.format.prepare(chat), self.format)
+        variables: dict[str, Any] = {}
+        if chat.effort is not None:
+            thinks = chat.effort != "none"
+            variables = {"enable_thinking": thinks, "thinking": thinks}
+            if thinks:
+                variables["reasoning_effort"] = chat.effort
+        variables |= chat.variables | self._tokens | self._capabilities.variables(chat)
+        try:
+            return self._sandbox.render(variables)
+        except _REJECTIONS as error:
+            raise InvalidInput(
+                f"This model's chat template rejects these messages: {str(error)[:300]}", "messages"
+            ) from None
+
+    def _sample(self, variables: dict[str, Any]) -> str:
+        with suppress(*_REJECTIONS):
+            return self._sandbox.render(variables | self._tokens)
+        return ""

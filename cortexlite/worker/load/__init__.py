@@ -1,0 +1,1 @@
+"""Measures a model, fits it to the machine, and loads it."""

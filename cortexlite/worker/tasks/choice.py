@@ -1,0 +1,164 @@
+"""Turns one sequence's tokens into events."""
+
+import codecs
+import time
+from functools import cached_property
+
+from cortexlite.jobs import (
+    Candidate,
+    Chat,
+    Echo,
+    Finished,
+    FinishReason,
+    Generate,
+    PromptScores,
+    RankedToken,
+    Started,
+    TokenLogprob,
+)
+from cortexlite.worker.engine.sequence import Ending, TokenScore
+from cortexlite.worker.input.chat import Prompt
+from cortexlite.worker.llama.vocabulary import Vocabulary
+from cortexlite.worker.output.pipeline import TextPipeline
+from cortexlite.worker.output.stops import Stops
+from cortexlite.worker.tasks.runner import Countdown
+
+
+class PromptText:
+    """A prompt as the client sees it, for echoes and text offsets."""
+
+    def __init__(
+        self, index: int, given: str | list[int] | Chat, tokens: list[int], vocabulary: Vocabulary
+    ) -> None:
+        self.index = index
+        self.given = given
+        self.vocabulary = vocabulary
+        self._tokens = tokens
+
+    @cached_property
+    def text(self) -> str:
+        if isinstance(self.given, list):
+            return self.vocabulary.decode(self.given)
+        return self.given if isinstance(self.given, str) else ""
+
+    def echo(self, scores: list[TokenScore] | None = None) -> Echo:
+        if scores is None:
+            return Echo(self.index, self.text)
+        scored = zip(self._tokens, [None, *scores], self._offsets(), strict=True)
+        return Echo(self.index, self.text, [self.logprob(*token) for token in scored])
+
+    def scores(self, scores: list[TokenScore], count: int) -> PromptScores:
+        def ranked(token: int, own: TokenScore) -> list[RankedToken]:
+            top = [(*entry, rank) for rank, entry in enumerate(own.top[:count], 1)]
+            entries = [(token, own.logprob, own.rank), *top]
+            return [RankedToken(t, self.vocabulary.piece(t), p, r) for t, p, r in entries]
+
+        return PromptScores(self.index, list(map(ranked, self._tokens[1:], scores)))
+
+    def logprob(self, token: int, score: TokenScore | None, offset: int) -> TokenLogprob:
+        piece = self.vocabulary.piece
+        top = [Candidate(piece(other), logprob) for other, logprob in score.top] if score else []
+        return TokenLogprob(piece(token), score.logprob if score else None, top, offset)
+
+    def _offsets(self) -> list[int]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        offsets, offset = [], 0
+        for token in self._tokens:
+            offsets.append(offset)
+            piece = decoder.decode(self.vocabulary.piece(token))
+            # The tokenizer may have added BOS, or a space, that the client's text does not have.
+            for spelling in (piece, piece.removeprefix(" ")):
+                if self.text.startswith(spelling, offset):
+                    offset += len(spelling)
+                    break
+            else:
+                if token not in self.vocabulary.controls:
+                    offset = min(offset + len(piece), len(self.text))
+        return offsets
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        job: Generate,
+        prompt: Prompt,
+        text: PromptText,
+        stops: Stops,
+        report: Countdown,
+    ) -> None:
+        self._index = index
+        self._text = text
+        self._report = report
+        self._visible = prompt.visible
+        self._job = job
+        self._prompt = prompt.tokens
+        self._pipeline = TextPipeline(
+            index, prompt.parser, stops, keep_stop=job.keep_stop, min_tokens=job.min_tokens
+        )
+        self._tokens: list[int] = []
+        self._cut = False  # by a stop token, or by the clock
+        self._cached_tokens = 0
+        self._prefill_seconds = self._started = 0.0
+        self._logprob = 0.0
+
+    def scored(self, scores: list[TokenScore]) -> None:
+        job = self._job
+        if job.prompt_logprobs is not None:
+            self._report.emit(self._text.scores(scores, job.prompt_logprobs))
+        if job.echo and job.logprobs is not None:
+            self._report.emit(
+                self._text.echo([s._replace(top=s.top[: job.logprobs]) for s in scores])
+            )
+
+    def started(self, cached_tokens: int, prefill_seconds: float) -> None:
+        self._cached_tokens, self._prefill_seconds = cached_tokens, prefill_seconds
+        self._started = time.perf_counter()
+        if self._index == 0:
+            self._report.emit(Started(cached_tokens))
+
+    def push(self, token: int, score: TokenScore | None) -> bool:
+        vocabulary, pipeline = self._text.vocabulary, self._pipeline
+        self._tokens.append(token)
+        ends = token in vocabulary.ends
+        silent = ends or (token in vocabulary.controls and token not in self._visible)
+        if not ends and token in self._job.stop_tokens:
+            self._cut, silent = True, silent or not self._job.keep_stop
+        elif (limit := self._job.line_seconds) and b"\n" in vocabulary.piece(token):
+            self._cut = time.perf_counter() - self._started > limit
+        logprob = None
+        if score:
+            self._logprob += score.logprob
+            # In chat the entries spell the content. Harnesses need one for every completion token.
+            if not (silent and isinstance(self._text.given, Chat)):
+                logprob = self._text.logprob(
+                    token, score, len(self._text.text) + pipeline.characters
+                )
+        for delta in pipeline.push(b"" if silent else vocabulary.piece(token), logprob):
+            self._report.emit(delta)
+        return ends or self._cut or pipeline.stop is not None
+
+    def finish(self, ending: Ending) -> None:
+        pipeline = self._pipeline
+        for delta in pipeline.finish():
+            self._report.emit(delta)
+        reason: FinishReason = ending
+        if self._cut or pipeline.stop is not None:
+            # "stop" promises that constrained text is whole, and a stop has cut it.
+            reason = "length" if self._job.constraint or (self._cut and pipeline.calls) else "stop"
+        elif ending == "stop" and pipeline.calls:
+            reason = "tool_calls"
+        self._report.part_done(
+            Finished(
+                self._index,
+                reason,
+                len(self._tokens),
+                self._cached_tokens,
+                pipeline.reasoning_tokens,
+                self._logprob,
+                pipeline.stop,
+                self._prefill_seconds,
+                time.perf_counter() - self._started,
+                None if self._job.earlier is None else self._prompt + self._tokens,
+            )
+        )

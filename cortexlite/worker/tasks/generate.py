@@ -1,0 +1,192 @@
+"""Turns a generation job into sequences for the engine."""
+
+import secrets
+from pathlib import Path
+
+import numpy as np
+
+from cortexlite import limits
+from cortexlite.errors import InvalidInput
+from cortexlite.jobs import Accepted, Chat, Generate, Job, Load, Persona
+from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.constraints.matcher import GrammarCompiler
+from cortexlite.worker.engine.kv.cache import Policy
+from cortexlite.worker.engine.kv.checkpoints import Archive
+from cortexlite.worker.engine.kv.disk import CacheFolder
+from cortexlite.worker.engine.kv.keys import keys_of
+from cortexlite.worker.engine.sampling.sampler import BAN, Sampler, split_seed
+from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.speculation.draft_model import DraftModel
+from cortexlite.worker.engine.step import Generator
+from cortexlite.worker.engine.step_budget import Pace
+from cortexlite.worker.input.chat import Prompt
+from cortexlite.worker.input.prompts import Prompter
+from cortexlite.worker.kernels.choice import KernelChoice
+from cortexlite.worker.kernels.library import Places
+from cortexlite.worker.llama.adapter import Adapters
+from cortexlite.worker.llama.backend import versions
+from cortexlite.worker.llama.context import Context
+from cortexlite.worker.llama.model import LlamaModel
+from cortexlite.worker.output.stops import IndentStops, Stops
+from cortexlite.worker.tasks.choice import Choice, PromptText
+from cortexlite.worker.tasks.runner import Countdown, Emit, Start, failure
+
+
+class Generation(Generator):
+    def __init__(
+        self,
+        model: LlamaModel,
+        load: Load,
+        prompter: Prompter,
+        emit: Emit,
+        pace: Pace,
+        kernels: KernelChoice,
+        draft: DraftModel | None,
+    ) -> None:
+        plan = load.profile
+        assert plan
+        policy = Policy(
+            plan.slots, not plan.recurrent, plan.window, plan.own_windows, plan.state_bytes
+        )
+        context = Context(model, load, policy.slots)
+        context.places = Places(kernels.library) if kernels.library else None
+        disk = None
+        if load.cache_dir:
+            devices = plan.gpu_layers, plan.cpu_experts, context.skips_idle_cells
+            shaping = load.identity, versions(), load.kv_type, kernels.name, devices, load.projector
+            disk = CacheFolder(Path(load.cache_dir), load.cache_dir_size, shaping)
+        super().__init__(
+            context,
+            policy,
+            pace,
+            Archive(load.cache_memory, divisible=not policy.checkpoints, disk=disk),
+            speculate=load.speculate,
+            fail=lambda job_id, error: emit(job_id, failure(error)),
+            draft_model=draft,
+        )
+        self.slots = policy.slots
+        self._vocabulary = model.vocabulary
+        self._load = load
+        self._prompter = prompter
+        self._grammars = GrammarCompiler(model.vocabulary)
+        self._emit = emit
+        self._adapters = Adapters(model)
+        self._ends = model.vocabulary.ends  # found now, so that the first reply does not wait
+
+    def prepare(self, job_id: int, job: Job, persona: Persona) -> tuple[Accepted, Start]:
+        assert isinstance(job, Generate)
+        self._settle(job, persona)
+        adapter = self._adapters.get(persona.adapter, persona.scale) if persona.adapter else None
+        prompts = self._prompter.prompts(job, persona)
+        prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        listed = {
+            "echo": (job.logprobs or 0) if job.echo else None,
+            "prompt_logprobs": job.prompt_logprobs,
+        }
+        for param, top in listed.items():
+            if top is not None and prompts[0].slices:
+                raise InvalidInput(f"'{param}' cannot score a prompt that has images.", param)
+            if top is not None and prompt_tokens * job.choices * (1 + top) > limits.ECHOED:
+                raise InvalidInput(
+                    f"'{param}' would return more than {limits.ECHOED} tokens and alternatives. "
+                    "Send fewer prompts, or lower 'n' or 'logprobs'.",
+                    param,
+                )
+        report = Countdown(job_id, len(prompts) * job.choices, self._emit)
+        stops = IndentStops(job.stops, job.min_indent) if job.min_indent else Stops(job.stops)
+        prediction = self._vocabulary.encode(job.prediction[: limits.UNBROKEN_CHARS])
+        texts = [
+            PromptText(index, given, prompt.tokens, self._vocabulary)
+            for index, (given, prompt) in enumerate(zip(job.prompts, prompts, strict=True))
+        ]
+        namespace = repr((persona.adapter, persona.scale)) if adapter else ""
+        sequences = [
+            sequence
+            for prompt, text in zip(prompts, texts, strict=True)
+            for sequence in self._sequences(job_id, job, prompt, text, stops, report, namespace)
+        ]
+        for sequence in sequences:
+            sequence.prediction, sequence.adapter = prediction, adapter
+        echoes = [text.echo() for text in texts if job.echo and job.logprobs is None]
+
+        def start() -> None:
+            for echo in echoes:
+                report.emit(echo)
+            self.add(sequences)
+
+        return Accepted(prompt_tokens, list(prompts[0].warnings)), start
+
+    def _settle(self, job: Generate, persona: Persona) -> None:
+        """Check the job's token ids, and fill in what it leaves to the model."""
+        named = {
+            "logit_bias": list(job.logit_bias),
+            "stop_token_ids": job.stop_tokens,
+            "context": job.earlier,
+        }
+        for param, tokens in named.items():
+            self._vocabulary.check(tokens or (), f"'{param}'", param)
+        if job.ignore_eos:
+            job.logit_bias |= dict.fromkeys(self._ends, BAN)
+        job.logit_bias |= dict.fromkeys(self._vocabulary.suppressed, 2 * BAN)
+        if job.seed is None:
+            job.seed = secrets.randbits(64)
+        job.sampling = job.sampling.over(persona.sampling).over(job.defaults)
+        job.stops = job.stops or persona.stops
+        if job.max_tokens is None:
+            job.max_tokens = persona.max_tokens
+        if isinstance(job.prompts[0], Chat) and job.prompts[0].must_call:
+            job.stops = []  # any text is only a remark before the call
+
+    def _sequences(
+        self,
+        job_id: int,
+        job: Generate,
+        prompt: Prompt,
+        text: PromptText,
+        stops: Stops,
+        report: Countdown,
+        namespace: str,
+    ) -> list[Sequence]:
+        assert job.seed is not None
+        check_wanted()
+        param = job.constraint.param if job.constraint else "tools"
+        grammar = self._grammars.compile(prompt.grammar, param) if prompt.grammar else None
+        tokens = np.array(prompt.tokens, np.int32)
+        keys = keys_of(tokens, prompt.slices, namespace)
+        room = self._load.context - len(tokens)
+        turn = self._last_turn(prompt.tokens) if isinstance(text.given, Chat) else 0
+        echoed = job.logprobs if job.echo else None
+        scored = [top for top in (echoed, job.prompt_logprobs) if top is not None]
+        ends = [*self._ends, *job.stop_tokens]
+        first = text.index * job.choices
+        return [
+            Sequence(
+                job=job_id,
+                prompt=tokens,
+                keys=keys,
+                slices=list(prompt.slices),
+                max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
+                sampler=Sampler(
+                    job.sampling,
+                    split_seed(job.seed, index),
+                    job.logit_bias,
+                    prompt.tokens,
+                    self._vocabulary.piece,
+                ),
+                reader=Choice(index, job, prompt, text, stops, report),
+                grammar=grammar and grammar.fresh(),
+                logprobs=job.logprobs,
+                scoring=index == first and bool(scored),
+                prompt_logprobs=max(scored, default=0),
+                min_tokens=job.min_tokens,
+                ends=ends,
+                turn=turn,
+                marks=set(prompt.partings),
+            )
+            for index in range(first, first + job.choices)
+        ]
+
+    def _last_turn(self, tokens: list[int]) -> int:
+        """Where the generation prompt starts. The next turn's prompt is the same up to there."""
+        controls = self._vocabulary.controls
+        return next((i for i in reversed(range(len(tokens))) if tokens[i] in controls), 0)

@@ -1,0 +1,185 @@
+"""Arguments that are written one by one, each between tags.
+
+A string stands bare, and any other value is JSON. Only the schema tells "1" from 1.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from cortexlite.jobs import Tool
+from cortexlite.worker.constraints.lark import Rules, either, quote
+from cortexlite.worker.constraints.schema import Schema, bare, resolve
+from cortexlite.worker.output.scanner import Reading, Scanner
+from cortexlite.worker.toolcalls import pattern
+from cortexlite.worker.toolcalls.argument_grammar import (
+    Values,
+    is_text,
+    one_by_one,
+    parameters,
+    text_rule,
+    words,
+)
+from cortexlite.worker.toolcalls.literals import parse_arguments
+from cortexlite.worker.toolcalls.notation import PYTHON, as_json, escape
+
+_ANY_KEY = r'/[^<>"\/\n]{1,64}/'
+_DEEPEST = 6  # levels of nested tags. A schema may refer to itself.
+
+
+@dataclass(frozen=True)
+class Tags:
+    open: str
+    close: str  # plain text, but for any `$key`
+    types: dict[str, str] = field(default_factory=dict)  # `$type` for each JSON type, or for ""
+    nested: bool = False  # whether arrays and objects are tags too
+    cdata: bool = False  # whether a string may be in a CDATA section
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.open, self.close
+
+    def rule(self, rules: Rules, tool: Tool) -> str:
+        if tool.grammar:
+            opening, closing = self._around(rules, "input", {"type": "string"})
+            return f"{opening} {rules.constraint(tool.grammar)} {rules.literal(closing)}"
+        whole = one_by_one(rules, tool)
+        if whole["properties"]:
+            return self._members(rules, Values(rules, tool.parameters, PYTHON), tool, whole, 0)
+        if not whole["additionalProperties"]:
+            return '""'
+        before, _, after = self.open.partition("$key")
+        opening = f"{pattern.grammar(rules, before)} {_ANY_KEY} {self._typed(rules, after, {})}"
+        end, keyed, rest = self.close.partition("$key")
+        return f"({opening} {rules.through(end)} {_ANY_KEY * bool(keyed)} {rules.literal(rest)})*"
+
+    def read(self, scanner: Scanner, tool: Tool, tail: str) -> Reading[None]:
+        schemas = parameters(tool.parameters)
+        return self._read_members(scanner, tool, schemas, pattern.regex(tail), 0)
+
+    def write(self, arguments: str) -> str:
+        return "".join(
+            pattern.text(self.open, key=key, type=self.types.get("string", ""))
+            + (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            + pattern.text(self.close, key=key)
+            for key, value in parse_arguments(arguments).items()
+        )
+
+    def _members(self, rules: Rules, values: Values, tool: Tool, schema: Schema, depth: int) -> str:
+        required = schema.get("required") or []
+        return rules.any_order(
+            [
+                (self._member(rules, values, tool, key, inner, depth), key in required)
+                for key, inner in schema["properties"].items()
+                if inner is not False
+            ]
+        )
+
+    def _member(
+        self, rules: Rules, values: Values, tool: Tool, key: str, given: Any, depth: int
+    ) -> str:
+        schema = _plain(tool, given)
+        opening, end = self._around(rules, key, schema)
+        kind = self._nesting(schema, depth)
+        if kind == "object":
+            value = self._members(rules, values, tool, schema, depth + 1)
+        elif kind == "array":
+            item = rules.rule(self._member(rules, values, tool, "item", schema["items"], depth + 1))
+            most = int(schema["maxItems"]) if "maxItems" in schema else ""
+            value = f"{item}{{{int(schema.get('minItems', 0))},{most}}}" if most != 0 else ""
+        elif not schema or _is_bare(tool, schema):
+            return f"{opening} {rules.through(end, text_rule(rules, schema, end))}"
+        elif members := words(schema):
+            spellings = (s for m in members for s in (["null", "None"] if m is None else [m]))
+            return f"{opening} {either(rules.literal(text + end) for text in spellings)}"
+        else:
+            value = values.rule(schema)
+        return f"{opening} {value} {rules.literal(end)}"
+
+    def _around(self, rules: Rules, key: str, schema: Schema) -> tuple[str, str]:
+        return self._typed(rules, self.open, schema, key=key), pattern.text(self.close, key=key)
+
+    def _typed(self, rules: Rules, tag: str, schema: Schema, **values: str) -> str:
+        own = self.types.get(kind, self.types.get("")) if (kind := _kind(schema)) else None
+        spellings = [own] if own else dict.fromkeys(self.types.values()) or [""]
+        return either(pattern.grammar(rules, tag, type=word, **values) for word in spellings)
+
+    def _nesting(self, schema: Schema, depth: int) -> str | None:
+        inner = {"object": "properties", "array": "items"}.get(kind := _kind(schema))
+        described = inner and schema.get(inner) and isinstance(schema[inner], dict)
+        return kind if self.nested and described and depth < _DEEPEST else None
+
+    def _read_members(
+        self, scanner: Scanner, tool: Tool, schemas: Schema, end: str, depth: int, item: Any = None
+    ) -> Reading[None]:
+        """An object of these `schemas`, or an array of `item`, up to the regex `end`."""
+        opening = pattern.regex(self.open, key=".+?")
+        scanner.emit("arguments", "{" if item is None else "[")
+        comma = ""
+        while key := (yield from scanner.match(f"{end}|{opening}"))["key"]:
+            scanner.emit("arguments", f"{comma}{quote(key)}: " if item is None else comma)
+            schema = _plain(tool, schemas.get(key) if item is None else item)
+            if self._nesting(schema, depth):
+                members = schema.get("properties", {})
+                items = schema["items"] if _kind(schema) == "array" else None
+                closing = pattern.regex(pattern.text(self.close, key=key))
+                yield from self._read_members(scanner, tool, members, closing, depth + 1, items)
+            else:
+                close = pattern.text(self.close, key=key)
+                if self.cdata and (yield from scanner.accept("<![CDATA[")):
+                    close = f"]]>{close}"
+                yield from _read_value(scanner, tool, schema, close)
+            comma = ", "
+        scanner.emit("arguments", "}" if item is None else "]")
+
+
+def _kind(schema: Schema) -> str:
+    return kind if isinstance(kind := schema.get("type"), str) else ""
+
+
+def _plain(tool: Tool, given: Any) -> Schema:
+    """A schema in its simplest spelling. Pydantic writes an optional one as an `anyOf`."""
+    schema, null = _looked_up(tool.parameters, given), {"type": "null"}
+    if schema.keys() == {"anyOf"} and len(schema["anyOf"]) == 2 and null in schema["anyOf"]:
+        other = _looked_up(tool.parameters, schema["anyOf"][1 - schema["anyOf"].index(null)])
+        if members := words(other):
+            return {"enum": [*members, None]}
+        if _is_bare(tool, other):
+            return other | {"type": ["string", "null"]}
+    return schema
+
+
+def _looked_up(root: Schema, given: Any) -> Schema:
+    schema = bare(given)
+    target = resolve(root, schema) if len(schema) == 1 else None
+    return bare(target) if isinstance(target, dict) else schema
+
+
+def _is_bare(tool: Tool, schema: Schema) -> bool:
+    """A strict tool's string with a format is JSON, since only then can it be held to that."""
+    textual = schema.get("type") in ("string", ["string", "null"])
+    return textual and is_text(schema | {"type": "string"}, strict=tool.strict)
+
+
+def _read_value(scanner: Scanner, tool: Tool, schema: Schema, end: str) -> Reading[None]:
+    members, is_bare = words(schema), _is_bare(tool, schema)
+    if (is_bare and _kind(schema)) or (members and None not in members):
+        scanner.emit("arguments", '"')
+        yield from scanner.pass_until(lambda text: scanner.emit("arguments", escape(text)), end)
+        scanner.emit("arguments", '"')
+        return
+    text, _ = yield from scanner.read_until(end)
+    if text in members or (is_bare and text not in ("null", "None")):
+        return scanner.emit("arguments", quote(text))
+    scanner.emit("arguments", as_json(text) if schema else _undescribed(text))
+
+
+def _undescribed(text: str) -> str:
+    """JSON if it can be read as that, and else a string."""
+    try:
+        value = json.loads(as_json(text) if text.isalpha() else text)
+        return (
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace").decode()
+        )
+    except (ValueError, RecursionError):
+        return quote(text)

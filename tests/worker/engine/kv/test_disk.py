@@ -1,0 +1,70 @@
+import stat
+from random import Random
+
+import numpy as np
+import pytest
+
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, Entry
+from cortexlite.worker.engine.kv.disk import CacheFolder
+from tests.kit.server import CHAT, Running, cortexlite, failure_line
+
+
+def entry(seed):
+    tokens, state = np.full(10, seed, np.int64), np.full(1000, seed, np.uint8)
+    return Entry(tokens, Checkpoint(10, state), [Checkpoint(4, state[:50])])
+
+
+def test_files_are_private_and_belong_to_their_settings(tmp_path):
+    folder = tmp_path / "cache"
+    CacheFolder(folder, 10**6, "ours").write(entry(1))
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, *folder.iterdir())] == [0o700, 0o600]
+    assert CacheFolder(folder, 10**6, "other").entries() == []
+    later = CacheFolder(folder, 10**6, "ours")
+    read = later.read(*later.entries())
+    assert (read.whole.state.tolist(), read.checkpoints[0].length) == ([1] * 1000, 4)
+
+
+def test_the_oldest_files_make_room_and_no_other_file_is_touched(tmp_path):
+    (tmp_path / "notes.kv").write_bytes(bytes(9000))
+    folder = CacheFolder(tmp_path, 4000, "ours")
+    for seed in range(6):
+        folder.write(entry(seed))
+    assert len(folder.entries()) == 3
+    assert 5 in [found.keys[0] for found in folder.entries()]
+    assert (tmp_path / "notes.kv").exists()
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_file_with_any_damage_is_dropped(tmp_path, cut):
+    folder = CacheFolder(tmp_path, 10**6, "ours")
+    for at in range(0, 1200, 7):
+        folder.write(written := entry(1))
+        assert folder.entries()
+        data = bytearray(written.file.read_bytes())
+        data[at] ^= 1
+        written.file.write_bytes(data[:at] if cut else data)
+        assert [folder.read(found) for found in folder.entries()] in ([], [None])
+        assert not written.file.exists()
+
+
+def test_a_folder_that_cannot_be_made_is_named(llama):
+    result = cortexlite("serve", llama, "--port=0", "--cache-dir", llama / "inside")
+    assert "--cache-dir" in failure_line(result)
+
+
+def test_a_restored_prefix_gives_the_same_reply_to_the_last_bit(starters, tmp_path):
+    prompts = [Random(seed).choices(range(1000, 9000), k=400) for seed in range(3)]
+    options = (CHAT, "--context=1024", "--cache-dir", tmp_path)
+
+    def ask(server, prompt):
+        body = {"model": CHAT, "prompt": prompt, "seed": 1, "logprobs": 1, "max_tokens": 4}
+        reply = server.ask("completions", **body, ignore_eos=True)
+        return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with Running(*options) as server:
+        expected = [(ask(server, prompt)[0], 399) for prompt in prompts]  # the last wraps around
+        assert [ask(server, prompt) for prompt in prompts * 2] == expected * 2
+        server.process.terminate()
+        server.process.wait()
+    with Running(*options) as server:
+        assert [ask(server, prompt) for prompt in prompts[::-1]] == expected[::-1]
