@@ -10,7 +10,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from cortexlite.store.home import home
+from cortexlite.home import home
 from tests.kit import tiny
 from tests.kit.hub import Hub
 from tests.kit.llama_source import fetched

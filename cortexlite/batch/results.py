@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from cortexlite.batch.source import Request, Source
 from cortexlite.errors import CortexliteError, InvalidInput, NoSpace
-from cortexlite.store.home import home
+from cortexlite.home import home
 
 _OPENING = b'{"id":"batch_req_'
 

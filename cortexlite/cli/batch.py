@@ -32,7 +32,7 @@ from cortexlite.errors import CortexliteError, ModelFailure, NotFound
 from cortexlite.sidecar import Server, ServerError
 
 if TYPE_CHECKING:
-    from cortexlite.store.library import Library
+    from cortexlite.models.library import Library
 
 
 def batch(

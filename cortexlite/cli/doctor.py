@@ -27,10 +27,10 @@ def doctor(
 
     import msgspec
 
+    from cortexlite.home import home, hub_cache
+    from cortexlite.models.upkeep.health import set_aside_files
     from cortexlite.pool.machine import default_threads, total_memory
     from cortexlite.pool.worker import probe
-    from cortexlite.store.health import set_aside_files
-    from cortexlite.store.home import home, hub_cache
 
     problems, installed = _examine(catalog, repair=repair)
     build = asyncio.run(probe(kernels))
@@ -71,7 +71,7 @@ def doctor(
 
 def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[str, str]], int]:
     """The problems that are left, and how many models are installed."""
-    from cortexlite.store import health
+    from cortexlite.models.upkeep import health
 
     problems, installed = [], 0
 

@@ -28,8 +28,8 @@ from cortexlite.errors import CortexliteError, InvalidInput, NotFound, format_si
 
 if TYPE_CHECKING:
     from cortexlite.jobs import Profile
-    from cortexlite.store.library import Library
-    from cortexlite.store.model import Model
+    from cortexlite.models.library import Library
+    from cortexlite.models.model import Model
 
 
 def pull(
@@ -41,7 +41,7 @@ def pull(
     api_key: ApiKey = None,
 ) -> None:
     """Download a model, and convert it if it has no GGUF. A damaged one is fetched again."""
-    from cortexlite.store.install import complete
+    from cortexlite.models.install.pull import complete
 
     library = open_library(catalog, None)
     if not library.catalog_name(model) and os.path.exists(model):  # noqa: PTH110
@@ -166,8 +166,9 @@ class _Removal(NamedTuple):
 
 
 def _removal(library: "Library", given: str, force: bool) -> _Removal:
-    from cortexlite.store import added, upkeep
-    from cortexlite.store.reference import HubReference
+    from cortexlite.models import added
+    from cortexlite.models.reference import HubReference
+    from cortexlite.models.upkeep import cleanup
 
     name, model = library.catalog_name(given) or given, None
     stranded: list[Path] = []
@@ -178,25 +179,25 @@ def _removal(library: "Library", given: str, force: bool) -> _Removal:
         if name not in added.read():
             entry = library.catalog.get(name)
             reference = HubReference.parse(entry.adapter or entry.source if entry else given)
-            if not (reference and (stranded := upkeep.stranded(reference.repo, force=force))):
+            if not (reference and (stranded := cleanup.stranded(reference.repo, force=force))):
                 raise
     in_place = name in added.read()
     if model and not (in_place or force):
-        upkeep.check_removable(model)
+        cleanup.check_removable(model)
 
     def remove() -> str:
         if in_place:
             return f"Removed {name} from the library, and left {added.forget(name)}"
         if model:
-            return f"Deleted {name}, and freed {format_size(upkeep.remove(model, force=force))}"
-        freed = upkeep.delete(stranded, force=force)
+            return f"Deleted {name}, and freed {format_size(cleanup.remove(model, force=force))}"
+        freed = cleanup.delete(stranded, force=force)
         return f"Freed {format_size(freed)} that a pull of {name} left"
 
     return _Removal(name, model, remove)
 
 
 def _summary(model: "Model") -> dict[str, Any]:
-    from cortexlite.store import upkeep
+    from cortexlite.models.upkeep import cleanup
 
     entry = model.entry
     facts: dict[str, Any] = {
@@ -210,7 +211,7 @@ def _summary(model: "Model") -> dict[str, Any]:
     facts["disk"] = facts["size"]
     with suppress(CortexliteError):
         shared = model.base and not model.adapter
-        facts["disk"] = 0 if shared else upkeep.size_of(upkeep.files_of(model))
+        facts["disk"] = 0 if shared else cleanup.size_of(cleanup.files_of(model))
     try:
         vectors = {"dimensions": model.dimensions} if model.dimensions else {}
         return facts | {"capabilities": model.capabilities} | vectors

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 if TYPE_CHECKING:
-    from cortexlite.store.library import Library
+    from cortexlite.models.library import Library
 
 
 def flag(name: str, help: str, **settings: Any) -> Any:
@@ -15,7 +15,7 @@ def flag(name: str, help: str, **settings: Any) -> Any:
 
 
 def open_library(catalogs: list[Path] | None, folders: list[Path] | None) -> "Library":
-    from cortexlite.store.library import Library
+    from cortexlite.models.library import Library
 
     return Library(catalogs or (), folders or ())
 

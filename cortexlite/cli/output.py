@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from cortexlite.errors import format_size
 
 if TYPE_CHECKING:
-    from cortexlite.store.progress import Progress, Report
+    from cortexlite.models.progress import Progress, Report
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

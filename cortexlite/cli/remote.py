@@ -41,7 +41,7 @@ class Remote:
 
     def offer(self, name: str) -> None:
         """Have it serve an installed model, if it is running and has the same library."""
-        from cortexlite.store.home import home_digest
+        from cortexlite.home import home_digest
 
         with suppress(Unavailable, LookupError, TypeError):
             if self.call("library")["home"] == home_digest():

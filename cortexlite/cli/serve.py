@@ -122,6 +122,8 @@ def serve(
     import asyncio
 
     from cortexlite.cli.output import progress_bars
+    from cortexlite.home import home
+    from cortexlite.models.selection import Selection
     from cortexlite.pool.machine import default_threads
     from cortexlite.pool.pool import Pool, PoolOptions
     from cortexlite.pool.sizing import LoadOptions
@@ -130,10 +132,8 @@ def serve(
     from cortexlite.server.lifeline import Lifeline
     from cortexlite.server.logs import configure_logging
     from cortexlite.server.metrics import Metrics
+    from cortexlite.server.response_store import ResponseStore
     from cortexlite.server.service import Service, load_tiktoken
-    from cortexlite.store.home import home
-    from cortexlite.store.responses import ResponseStore
-    from cortexlite.store.selection import Selection
 
     lifeline = Lifeline() if sidecar else None
     configure_logging(as_json=log_json, verbose=verbose)

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from cortexlite import limits
 from cortexlite.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
 from cortexlite.jobs import Generate, Job, Load, Profile, Ready
+from cortexlite.models.model import OLLAMA_ONLY, Model
 from cortexlite.pool.resident import Resident
 from cortexlite.pool.sizing import LoadOptions, cache_memory, describe_load, wanted_context
 from cortexlite.pool.stream import JobStream
 from cortexlite.pool.worker import Worker, WorkerCrash, profile
-from cortexlite.store.model import OLLAMA_ONLY, Model
 
 log = logging.getLogger("cortexlite")
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from cortexlite import limits
 from cortexlite.errors import ModelFailure, Overloaded
 from cortexlite.jobs import Companion, Profile, Ready
+from cortexlite.models.gguf.companions import identity
+from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions
 from cortexlite.pool.worker import Worker
-from cortexlite.store.companions import identity
-from cortexlite.store.model import Model
 
 
 class Resident:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from cortexlite.errors import ModelFailure
 from cortexlite.jobs import Kernels, KVType, Load
+from cortexlite.models.gguf.companions import companion
+from cortexlite.models.model import Model
 from cortexlite.pool.machine import total_memory
-from cortexlite.store.companions import companion
-from cortexlite.store.model import Model
 
 MEMORY_SHARE = 0.8  # of the machine's memory, as the default budget
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from cortexlite.models.progress import Progress
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
-from cortexlite.store.progress import Progress
 
 
 class Loaded(Struct):

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from cortexlite import __version__
 from cortexlite.errors import InvalidInput
+from cortexlite.models.model import Model
 from cortexlite.server.access import Access
 from cortexlite.server.lifeline import Lifeline
 from cortexlite.server.service import Service
-from cortexlite.store.model import Model
 
 if TYPE_CHECKING:
     import uvicorn

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from cortexlite.errors import CortexliteError
+from cortexlite.models.model import Model
+from cortexlite.models.progress import Progress
 from cortexlite.server.exchange import Exchange
 from cortexlite.server.relay import kept_alive
-from cortexlite.store.model import Model
-from cortexlite.store.progress import Progress
 
 
 async def pull_model(

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from cortexlite import limits
 from cortexlite.errors import CortexliteError, Overloaded, Unavailable
+from cortexlite.models.library import Library
+from cortexlite.models.progress import Progress
 from cortexlite.protocols.cortex import PullState
-from cortexlite.store.library import Library
-from cortexlite.store.progress import Progress
 
 _KEPT = 64  # pulls in the background, those that have ended too
 

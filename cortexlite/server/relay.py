@@ -8,10 +8,10 @@ from typing import TypeVar
 from cortexlite import limits
 from cortexlite.errors import CortexliteError
 from cortexlite.jobs import Chat, Echo, Event, Generate, Job, Started, Tokenize, Tokens
+from cortexlite.models.model import Model
 from cortexlite.protocols.conversation import check_schema_size
 from cortexlite.protocols.reply import Fold, Reply, size_of
 from cortexlite.server.exchange import Exchange, off_loop
-from cortexlite.store.model import Model
 
 _T = TypeVar("_T")
 Keep = Callable[[Fold], Awaitable[None]]

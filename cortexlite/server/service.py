@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from cortexlite.errors import CortexliteError, InvalidInput, NotFound
 from cortexlite.jobs import Task
+from cortexlite.models.library import Library, find, listing, named, same_model
+from cortexlite.models.model import Model
+from cortexlite.models.selection import Selection
+from cortexlite.models.upkeep import cleanup
 from cortexlite.pool.pool import Pool
 from cortexlite.server.metrics import Metrics
 from cortexlite.server.pulls import Pulls
-from cortexlite.store import upkeep
-from cortexlite.store.library import Library, find, listing, named, same_model
-from cortexlite.store.model import Model
-from cortexlite.store.responses import ResponseStore
-from cortexlite.store.selection import Selection
+from cortexlite.server.response_store import ResponseStore
 
 _ROUTES = {
     "generation": "/v1/chat/completions, /v1/completions or /v1/responses",
@@ -119,11 +119,11 @@ class Service:
         return next(own, None) or same_model(wanted, models) or wanted
 
     async def delete(self, model: Model) -> None:
-        await asyncio.to_thread(upkeep.check_removable, model)
+        await asyncio.to_thread(cleanup.check_removable, model)
         for resident in self.pool.residents:  # Windows deletes no file that is mapped
             if resident.model.real_files == model.real_files and not model.adapter:
                 await self.pool.stop(resident.model.name)
-        await asyncio.to_thread(upkeep.remove, model)
+        await asyncio.to_thread(cleanup.remove, model)
         await self.models()
 
     def _encodings(self) -> set[str | None]:

@@ -11,7 +11,7 @@ import numpy as np
 from workloads import timed
 
 from cortexlite.jobs import Load
-from cortexlite.store.header import read_header
+from cortexlite.models.gguf.header import read_header
 from cortexlite.worker.kernels.check import CACHE_TYPES, WEIGHT_TYPES
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.backend import ggml

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from cortexlite.store.model import Model
+from cortexlite.models.model import Model
 from tests.kit.server import Running, cortexlite, eventually, failure_line
 
 LONG = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True}

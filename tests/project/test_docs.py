@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from cortexlite.models.catalog import Entry, load_catalog
 from cortexlite.server.app import ROUTES
-from cortexlite.store.catalog import Entry, load_catalog
 from tests.kit.examples import examples
 from tests.kit.server import ROOT, cortexlite
 

@@ -126,7 +126,7 @@ def test_no_store_writes_nothing(llama, tmp_path):
 
 def test_format_1_opens_and_a_newer_one_is_left_alone(llama, tmp_path):
     with closing(sqlite3.connect(tmp_path / "responses.sqlite3")) as db:
-        db.executescript((ROOT / "tests/store/format-1/responses.sql").read_text("utf-8"))
+        db.executescript((ROOT / "tests/format-1/responses.sql").read_text("utf-8"))
         with Running(llama, env={"CORTEXLITE_HOME": str(tmp_path)}) as server:
             assert server.openai.responses.retrieve("resp_1").output_text == "Hello"
             same = [*user("Hi"), {"role": "assistant", "content": "Hello"}, *user("Bye")]

@@ -16,10 +16,10 @@ import pytest
 
 from cortexlite.errors import CortexliteError
 from cortexlite.jobs import Constraint, Tool
+from cortexlite.models.gguf.header import role_of
+from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions, describe_load
 from cortexlite.protocols.ollama.models import shown
-from cortexlite.store.header import role_of
-from cortexlite.store.model import Model
 from tests.kit import tiny
 from tests.worker.constraints.test_enforce import AWKWARD
 from tests.worker.toolcalls.test_families import CALLS, TOOLS, names, reply_of, speakers  # noqa: F401

@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from cortexlite.cli.chat import saved_chats
 from cortexlite.cli.chat.conversation import Conversation, image_paths, output_schema
 from cortexlite.cli.output import print_table, printable, say
 from cortexlite.errors import CortexliteError, InvalidInput, did_you_mean
+from cortexlite.home import home
 from cortexlite.jobs import Sampling, StopList
-from cortexlite.store import chats
-from cortexlite.store.home import home
 
 _QUOTES = '"""'
 _HISTORY_LINES = 1000
@@ -114,12 +114,16 @@ def _obey(conversation: Conversation, history: _History, command: str, rest: str
         raise InvalidInput(f"Give a name: {command} NAME.")
     elif command == "/save":
         model = os.path.abspath(link.given) if os.path.exists(link.given) else link.given  # noqa: PTH100, PTH110
-        chat = chats.SavedChat(
-            chats.VERSION, model, conversation.system, conversation.settings, conversation.turns
+        chat = saved_chats.SavedChat(
+            saved_chats.VERSION,
+            model,
+            conversation.system,
+            conversation.settings,
+            conversation.turns,
         )
-        say(f"Saved to {chats.save(rest, chat)}")
+        say(f"Saved to {saved_chats.save(rest, chat)}")
     elif command == "/load":
-        saved = chats.load(rest) or chats.SavedChat(chats.VERSION, rest)
+        saved = saved_chats.load(rest) or saved_chats.SavedChat(saved_chats.VERSION, rest)
         if saved.model != link.given:
             link.open(saved.model)
         conversation.system, conversation.settings = saved.system, saved.settings

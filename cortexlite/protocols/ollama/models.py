@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import Struct
 
 from cortexlite.errors import InvalidInput
+from cortexlite.models.model import Model
+from cortexlite.models.progress import Progress
 from cortexlite.protocols.ollama.failures import line
-from cortexlite.store.model import Model
-from cortexlite.store.progress import Progress
 
 VERSION = "0.24.0"
 """Of the Ollama whose API this follows. Clients choose features by it."""

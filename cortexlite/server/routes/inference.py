@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from cortexlite.errors import Unavailable
 from cortexlite.jobs import Detokenize, Ready, Text, Tokens
+from cortexlite.models.model import Model
 from cortexlite.protocols.cohere import Ranking, RerankRequest, ranking
 from cortexlite.protocols.llama_server import InfillReply, InfillRequest, Properties, properties
 from cortexlite.protocols.openai.chat import ChatChoice, ChatReply, ChatRequest
@@ -27,7 +28,6 @@ from cortexlite.protocols.vllm import (
 from cortexlite.server.exchange import Exchange, off_loop
 from cortexlite.server.relay import fold_job, generate
 from cortexlite.server.routes.table import Table
-from cortexlite.store.model import Model
 
 table = Table(OPENAI)
 

@@ -4,6 +4,8 @@ import asyncio
 import math
 
 from cortexlite.errors import NotFound
+from cortexlite.home import home_digest
+from cortexlite.models.model import Model
 from cortexlite.protocols.cortex import (
     DeletedModel,
     LibraryState,
@@ -22,8 +24,6 @@ from cortexlite.server.exchange import Exchange
 from cortexlite.server.pull_relay import pull_model
 from cortexlite.server.routes.table import Table
 from cortexlite.server.service import Service
-from cortexlite.store.home import home_digest
-from cortexlite.store.model import Model
 
 table = Table(OPENAI)
 

@@ -22,8 +22,8 @@ from cortexlite.protocols.openai.responses_request import Item, ResponseRequest
 from cortexlite.protocols.reply import Fold
 from cortexlite.server.exchange import Exchange, off_loop
 from cortexlite.server.relay import count_tokens, generate
+from cortexlite.server.response_store import ResponseStore, Stored, missing
 from cortexlite.server.routes.table import Table
-from cortexlite.store.responses import ResponseStore, Stored, missing
 
 table = Table(OPENAI)
 

@@ -55,7 +55,7 @@ class Sight:
             return self._projector
 
     def look(self, images: list[Image]) -> list[Seen]:
-        from cortexlite.worker.input.images import file_of, pixel_count
+        from cortexlite.worker.input.images import file_of, pixel_count  # Pillow is slow to import
 
         files = list(map(file_of, images))
         if sum(map(pixel_count, images, files)) > limits.REQUEST_PIXELS:

@@ -8,8 +8,8 @@ import pytest
 
 from cortexlite.errors import NoSpace
 from cortexlite.jobs import Device
+from cortexlite.models import model as store
 from cortexlite.pool.sizing import LoadOptions, describe_load
-from cortexlite.store import model as store
 from cortexlite.worker.llama.backend import listening
 from cortexlite.worker.llama.context import measure
 from cortexlite.worker.llama.model import LlamaModel

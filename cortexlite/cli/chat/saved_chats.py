@@ -1,0 +1,49 @@
+"""Chats that were saved in the terminal."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cortexlite.errors import InvalidInput
+from cortexlite.home import commit, home, read_json, writing
+
+VERSION = 1
+
+
+class SavedChat(Struct):
+    version: int
+    model: str = ""
+    system: str | None = None
+    settings: dict[str, Any] = {}
+    messages: list[dict[str, Any]] = []
+
+
+def path_of(name: str) -> Path | None:
+    plain = re.fullmatch(r"\w[\w .-]{0,99}", name)
+    return home() / "chats" / f"{name}.json" if plain else None
+
+
+def save(name: str, chat: SavedChat) -> Path:
+    if (path := path_of(name)) is None:
+        raise InvalidInput("A chat's name has letters, digits, spaces, dots and dashes.")
+    with writing(path):
+        (draft := path.with_suffix(".part")).touch(mode=0o600)
+        draft.write_text(json.dumps(msgspec.to_builtins(chat), indent=1), "ascii")
+        commit(draft, path)
+    return path
+
+
+def load(name: str) -> SavedChat | None:
+    if (path := path_of(name)) is None or not path.exists():
+        return None
+    try:
+        chat = read_json(path, SavedChat)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"{path} is damaged: {error}.") from None
+    if chat.version != VERSION:
+        raise InvalidInput(f"{path} was written by a newer cortexlite.")
+    return chat

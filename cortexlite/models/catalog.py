@@ -1,0 +1,213 @@
+"""models.toml: names for models, with their settings."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field, structs
+
+from cortexlite import limits
+from cortexlite.errors import InvalidInput, did_you_mean
+from cortexlite.home import home
+from cortexlite.jobs import KVType, Sampling, Stop, StopList
+from cortexlite.models import added
+from cortexlite.models.reference import HubReference
+
+VERSION = 1
+_PACKAGE = Path(__file__).parent.parent
+
+
+LOADING_KEYS = ("context", "gpu_layers", "kv_cache", "idle_timeout", "projector", "draft")
+"""These shape a worker. An entry without them can share the worker of the one that it names."""
+_OWN_KEYS = ("source", "base", "description", "aliases", "download_gb")  # never inherited
+
+
+class Entry(Struct):
+    source: str = ""
+    description: str = ""
+    context: Annotated[int, Meta(ge=2)] | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    template: str | None = None
+    tiktoken: str | None = None
+    system: str | None = None
+    stop: Stop | StopList | None = None
+    aliases: list[str] = []
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    truncate: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    gpu_layers: Annotated[int, Meta(ge=0)] | Literal["auto"] | None = None
+    kv_cache: KVType | None = None
+    idle_timeout: Annotated[float, Meta(ge=0)] | None = None
+    projector: str | None = None
+    draft: str | None = None
+    base: str | None = None
+    adapter: str | None = None
+    scale: Annotated[float, Meta(ge=-100, le=100)] | None = None
+    download_gb: Annotated[float, Meta(gt=0, le=10**6)] | None = None
+
+    @property
+    def origin(self) -> str:
+        return self.base or self.source
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        return {key: value for key in LOADING_KEYS if (value := getattr(self, key)) is not None}
+
+    @property
+    def settings(self) -> "Entry":
+        """All that changes how the model loads or answers."""
+        return Entry().over(self)
+
+    def over(self, other: "Entry") -> "Entry":
+        """This entry, with the settings that it leaves out taken from `other`."""
+        taken = {
+            key: getattr(other, key)
+            for key in self.__struct_fields__
+            if key not in _OWN_KEYS and getattr(self, key) is None
+        }
+        return structs.replace(self, **taken, sampling=self.sampling.over(other.sampling))
+
+
+def catalog_files(extra: Iterable[Path]) -> list[Path]:
+    """The files whose edits change the catalog. The first two need not exist."""
+    return [added.RECORD.path, home() / "models.toml", *extra]
+
+
+def load_catalog(extra: Iterable[Path] = ()) -> dict[str, Entry]:
+    """The built-in catalog, added files, the user's own, then `extra`. Later amends earlier."""
+    packaged = _PACKAGE / "models.toml"  # in a checkout it lies beside the package
+    built_in = packaged if packaged.exists() else _PACKAGE.parent / "models.toml"
+    added_file, own, *extra = catalog_files(extra)
+    sources = [(built_in, _tables(built_in))]
+    sources += [(added_file, {name: {"source": file} for name, file in added.read().items()})]
+    sources += [(path, _tables(path)) for path in [own] * own.exists() + extra]
+    catalog: dict[str, Entry] = {}
+    spellings: dict[str, str] = {}
+    defined: dict[str, Path] = {}
+    for path, tables in sources:
+        seen = set()
+        for name, table in tables.items():
+            if name.lower() in seen:
+                raise InvalidInput(f"{path}: two models are named '{name}', ignoring letter case.")
+            seen.add(name.lower())
+            known = spellings.setdefault(name.lower(), name)
+            catalog[known], defined[known] = _entry(path, name, table, catalog.get(known)), path
+            if not catalog[known].origin:
+                raise InvalidInput(
+                    f"{path}: [models.{name}] needs a source: a path, or owner/repo[:QUANT]."
+                    + did_you_mean(name, catalog.keys() - {known})
+                )
+    for name, entry in catalog.items():
+        for alias in entry.aliases:
+            if (owner := spellings.setdefault(alias.lower(), name)) != name:
+                raise InvalidInput(
+                    f"{defined[name]}: {name}'s alias '{alias}' already means {owner}."
+                )
+    for name in catalog:
+        chain = [name]
+        while named := linked(chain[-1], catalog[chain[-1]], spellings):
+            if named in chain or len(chain) == limits.CATALOG_DEPTH:
+                route = " -> ".join([*chain, named])
+                raise InvalidInput(f"{defined[name]}: these sources never reach a file: {route}.")
+            chain.append(named)
+    return catalog
+
+
+def linked(name: str, entry: Entry, names: dict[str, str]) -> str | None:
+    """The other entry that this one is made from. A `source` that could be a repo is that repo."""
+    other = None if HubReference.parse(entry.source) else names.get(entry.origin.lower())
+    return None if other == name else other
+
+
+def located(given: str, folder: Path) -> str:
+    """A path from `folder`, unless nothing is there and `given` could be a name or a repo."""
+    local = folder.absolute() / Path(given).expanduser()
+    named = HubReference.parse(given) or not re.search(r"[/\\]|\.gguf$", given, re.IGNORECASE)
+    return given if not given or (named and not os.path.exists(local)) else str(local)  # noqa: PTH110
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > limits.CATALOG_BYTES:
+            raise InvalidInput(f"{path} is larger than {limits.CATALOG_BYTES} bytes.")
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _tables(path: Path) -> dict[str, Any]:
+    text = _text(path)
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = " Put a Windows path in 'single quotes'." if "\\" in text else ""
+        hint += " Use straight quotes, not curly ones." if set(text) & set("“”‘’") else ""
+        if at := re.search(r"at line (\d+)", str(error)):  # ascii() shows what an editor hides
+            hint += " The line is " + ascii(text.split("\n")[int(at[1]) - 1][:200])
+        raise InvalidInput(f"{path} is not valid TOML: {error}.{hint}") from None
+    _check_keys(path, "the top level", document, ("version", "models"))
+    if document.get("version", VERSION) != VERSION:
+        raise InvalidInput(
+            f"{path} has version {document['version']!r}, and this cortexlite reads "
+            f"version = {VERSION}."
+        )
+    models = document.get("models", {})
+    if not isinstance(models, dict) or not all(isinstance(t, dict) for t in models.values()):
+        raise InvalidInput(f"{path}: write each model as a table, [models.NAME].")
+    return models
+
+
+def _entry(path: Path, name: str, table: dict[str, Any], earlier: Entry | None) -> Entry:
+    where = f"[models.{name}]"
+    for key, value in table.items():
+        if (
+            isinstance(value, dict)
+            and ("source" in value or "base" in value or key[:1].isdigit())
+            and key not in Entry.__struct_fields__
+        ):
+            raise InvalidInput(f'{path}: a name with a dot needs quotes: [models."{name}.{key}"].')
+    _check_keys(path, where, table, Entry.__struct_fields__)
+    if isinstance(table.get("sampling"), dict):
+        _check_keys(path, f"{where}'s sampling", table["sampling"], Sampling.__struct_fields__)
+    inherited = structs.asdict(earlier) if earlier and not table.keys() & {"source", "base"} else {}
+    try:
+        entry = msgspec.convert(inherited | table, Entry)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"{path}: in {where}: {str(error).replace('$.', '')}.") from None
+    if inherited:
+        entry.sampling = entry.sampling.over(inherited["sampling"])
+    for key in table.keys() & {"source", "base", "adapter", "projector", "draft"}:
+        setattr(entry, key, located(table[key].strip(), path.parent))
+    if entry.source and entry.base:
+        raise InvalidInput(f"{path}: {where} has both 'source' and 'base'. An adapter has 'base'.")
+    if bool(entry.base) != bool(entry.adapter) or (entry.scale is not None and not entry.adapter):
+        raise InvalidInput(f"{path}: {where} needs both 'base' and 'adapter', to be an adapter.")
+    if entry.base and entry.loading:
+        raise InvalidInput(
+            f"{path}: {where} shares its base's worker, so set '{min(entry.loading)}' on the base."
+        )
+    if "template" in table and entry.template and "{" not in entry.template:
+        entry.template = _text(path.parent / Path(entry.template).expanduser())
+    return entry
+
+
+def _check_keys(path: Path, where: str, table: dict[str, Any], valid: tuple[str, ...]) -> None:
+    for key in table:
+        if key not in valid:
+            near = did_you_mean(key, valid)
+            if key in Sampling.__struct_fields__:
+                near = f" Did you mean 'sampling.{key}'?"
+            raise InvalidInput(
+                f"{path}: {where} has the unknown key '{key}'.{near} The keys are: "
+                f"{', '.join(valid)}."
+            )

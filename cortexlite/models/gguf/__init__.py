@@ -1,0 +1,1 @@
+"""GGUF files: reading their headers, and converting checkpoints to them."""

@@ -1,0 +1,90 @@
+"""The files that work beside a model's own: finding its projector, and checking its adapter."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from cortexlite.errors import ModelFailure
+from cortexlite.jobs import Companion
+from cortexlite.models.gguf.header import Header, read_header, role_of
+from cortexlite.models.reference import family, projectors, variants
+
+
+def identity(*files: Path) -> str:
+    """It changes whenever one of the files does."""
+    try:
+        statuses = [file.stat() for file in files]
+    except OSError as error:
+        raise ModelFailure(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
+
+
+def companion(*files: Path) -> Companion:
+    stamp = identity(*files)
+    return Companion(str(files[0]), sum(file.stat().st_size for file in files), stamp)
+
+
+def projectors_beside(weights: Path) -> list[Path]:
+    """Those in its folder or, if it is in a folder of a hub repo, at the top of any revision."""
+    own_top = [folder for folder in weights.parents if folder.parent.name == "snapshots"]
+    other_tops = [top for own in own_top for top in sorted(own.parent.iterdir())]
+    for folder in (weights.parent, *own_top, *other_tops):
+        names = [file.name for file in folder.glob("*.[gG][gG][uU][fF]") if file.is_file()]
+        if found := projectors(names):
+            own = family(weights.stem)
+            others = {family(variant.stem) for variant in variants(names)}
+            named = {name: part for name in found if (part := family(name[:-5]))}
+            mine = [name for name, part in named.items() if own.startswith(part)]
+            theirs = {n for n, part in named.items() if any(o.startswith(part) for o in others)}
+            return [folder / name for name in mine or found if mine or name not in theirs]
+    return []
+
+
+def find_projector(weights: Path, header: Header) -> Path | None:
+    """The one that fits. If there are some and none can be chosen, it fails with the reason."""
+    fitting, problem = [], None
+    for candidate in projectors_beside(weights):
+        try:
+            fitting.append(check_projector(candidate, weights, header))
+        except ModelFailure as error:
+            problem = problem or error
+    if len({family(file.stem) for file in fitting}) > 1:
+        raise ModelFailure(
+            f"{fitting[0].parent} has several projectors. Name one with 'projector' in a catalog."
+        )
+    if problem and not fitting:
+        raise problem
+    return fitting[0] if fitting else None
+
+
+def check_projector(file: Path, weights: Path, header: Header) -> Path:
+    own = read_header(file)
+    if role_of(file) != "projector" or not own.metadata.get("clip.has_vision_encoder"):
+        raise ModelFailure(f"{file} is not a projector for images.")
+    last = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
+    if last and not any(header.width in shape for shape in last):
+        raise ModelFailure(
+            f"{file} is a projector for another model than {weights.name}: it makes no rows of "
+            f"{header.width} numbers."
+        )
+    return file
+
+
+@lru_cache(maxsize=1024)
+def check_adapter(adapter: Companion, weights: tuple[Path, ...], _identity: str) -> None:
+    own, base = read_header(Path(adapter.path)), read_header(weights[0])
+    if role_of(Path(adapter.path)) != "adapter":
+        raise ModelFailure(f"{adapter.path} is not a LoRA adapter.")
+    if "adapter.alora.invocation_tokens" in own.metadata:
+        raise ModelFailure(f"{adapter.path} is an activated LoRA, which cannot be served.")
+    refusal = f"{adapter.path} is an adapter for another base than {weights[0].name}"
+    if own.architecture != base.architecture:
+        raise ModelFailure(f"{refusal}: it is for {own.architecture}, not {base.architecture}.")
+    shapes = {name: shape for file in weights for name, shape in read_header(file).shapes.items()}
+    for name, first in own.shapes.items():
+        if name.endswith(".lora_a") and not name.startswith("token_embd"):
+            target = name.removesuffix(".lora_a")
+            if target not in shapes:
+                raise ModelFailure(f"{refusal}: it changes {target}, which the base lacks.")
+            shape = first[:1] + own.shapes.get(f"{target}.lora_b", ())[1:2]
+            if shape != shapes[target][:2]:
+                raise ModelFailure(f"{refusal}: its {target} is {shape}, not {shapes[target]}.")

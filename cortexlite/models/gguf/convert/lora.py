@@ -1,0 +1,49 @@
+"""A PEFT LoRA adapter for a Llama, in GGUF's terms."""
+
+import re
+from collections.abc import Iterator
+
+from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
+
+from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.llama import pair_rotary_halves
+from cortexlite.models.gguf.header import Header
+
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
+# Each of these makes it more than the product of two matrices.
+_VARIANTS = ("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "layer_replication")
+
+
+def describe(writer: GGUFWriter, adapter: Checkpoint, base: Header) -> None:
+    config = adapter.json("adapter_config.json")
+    if base.architecture != "llama":
+        raise adapter.refusal(f"its base's architecture is {base.architecture}, not Llama")
+    if config["peft_type"] != "LORA":
+        raise adapter.refusal(f"its peft_type is {config['peft_type']}")
+    for key in (*_VARIANTS, "alora_invocation_tokens"):
+        if config.get(key):
+            raise adapter.refusal(f"it sets {key}")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 0)  # each module's own is folded into its tensors
+
+
+def tensors(adapter: Checkpoint, base: Header) -> Iterator[tuple[str, Tensor]]:
+    config = adapter.json("adapter_config.json")
+    names = get_tensor_name_map(MODEL_ARCH.LLAMA, 1024)
+    head = base.number("attention.key_length") or base.width // base.number("attention.head_count")
+    for name, tensor in adapter.tensors():
+        found = _TENSOR.fullmatch(name)
+        renamed = found and names.get_name(found[1].replace("model.text_model.", "model."))
+        if not found or not renamed or tensor.ndim != 2:
+            raise adapter.refusal(f"its tensor {name} is no LoRA matrix of a Llama's layer")
+        if found[2] == "B":
+            rank, patterns = tensor.shape[1], (config.get("alpha_pattern") or {}).items()
+            own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", found[1]))
+            tensor *= next(own, config["lora_alpha"]) / (
+                rank**0.5 if config.get("use_rslora") else rank
+            )
+            # Rows that are no whole heads belong to another base, which the load will say.
+            if renamed.endswith(("attn_q", "attn_k")) and len(tensor) % head == 0:
+                tensor = pair_rotary_halves(tensor, head)
+        yield f"{renamed}.weight.lora_{found[2].lower()}", tensor

@@ -1,0 +1,140 @@
+"""Turns one checkpoint into one GGUF file."""
+
+import errno
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gguf
+from gguf import GGMLQuantizationType as TensorType
+
+from cortexlite.errors import InvalidInput
+from cortexlite.models.gguf.convert import bert, idefics, llama, lora
+from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.header import Header
+from cortexlite.models.progress import Progress, Report
+
+FORMAT = 1
+"""Stored in each file as `cortexlite.format`."""
+
+_SEEING = "Idefics3ForConditionalGeneration"
+_ARCHITECTURES = {
+    "LlamaForCausalLM": ("llama", llama),
+    _SEEING: ("llama", llama),
+    "BertModel": ("bert", bert),
+    "BertForSequenceClassification": ("bert", bert),
+}
+_DEFAULT_TYPES = {"llama": "Q8_0", "bert": "F16"}
+_FILE_TYPES = {
+    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+    "F32": gguf.LlamaFileType.ALL_F32,
+}
+_KEPT_EXACT = ("position_embd.", "token_types.", "cls.", "v.patch_embd.", "v.position_embd.")
+
+
+def weight_type(checkpoint: Checkpoint, wanted: str | None) -> str:
+    """The type to convert to. It needs only config.json, so a refusal costs no download."""
+    declared = (checkpoint.config.get("architectures") or ["not stated"])[0]
+    if declared not in _ARCHITECTURES:
+        raise checkpoint.refusal(f"its architecture is {declared}, not Llama, SmolVLM or BERT")
+    chosen = (wanted or _DEFAULT_TYPES[_ARCHITECTURES[declared][0]]).upper()
+    if chosen not in _FILE_TYPES:
+        raise InvalidInput(
+            f"{checkpoint.name} has no GGUF files. It can be converted to "
+            f"{', '.join(_FILE_TYPES)}, but not to {wanted}."
+        )
+    return chosen
+
+
+def estimated_size(checkpoint: Checkpoint, kind: str) -> int:
+    block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
+    return checkpoint.parameters() * block_bytes // block
+
+
+def loaded_share(checkpoint: Checkpoint, kind: str) -> float:
+    """The converted size, for each byte of the checkpoint."""
+    block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
+    return block_bytes / block / (2 if "16" in str(stored) else 4)
+
+
+def has_projector(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.config["architectures"][0] == _SEEING)
+
+
+def write_gguf(checkpoint: Checkpoint, kind: str, target: Path, report: Report) -> None:
+    architecture, module = _ARCHITECTURES[checkpoint.config["architectures"][0]]
+    with _writer(checkpoint, architecture, kind, target) as writer:
+        if has_projector(checkpoint):
+            checkpoint = idefics.text_model(checkpoint)
+        config = checkpoint.config
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(config["num_attention_heads"])
+        module.describe(writer, checkpoint)
+        _add_tensors(writer, module.tensors(checkpoint), kind, checkpoint, report)
+
+
+def write_projector(checkpoint: Checkpoint, target: Path, report: Report) -> None:
+    with _writer(checkpoint, "clip", "F16", target) as writer:
+        idefics.describe(writer, checkpoint)
+        _add_tensors(
+            writer, idefics.tensors(checkpoint), "F16", idefics.encoder(checkpoint), report
+        )
+
+
+def write_adapter(adapter: Checkpoint, base: Header, target: Path, report: Report) -> None:
+    with _writer(adapter, base.architecture, "F32", target) as writer:
+        lora.describe(writer, adapter, base)
+        _add_tensors(writer, lora.tensors(adapter, base), "F32", adapter, report)
+
+
+@contextmanager
+def _writer(
+    checkpoint: Checkpoint, architecture: str, kind: str, target: Path
+) -> Iterator[gguf.GGUFWriter]:
+    writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
+    # Tensors wait on the target's own disk: the system's temporary folder may be memory.
+    with tempfile.SpooledTemporaryFile(max_size=1, dir=str(target.parent)) as writer.temp_file:
+        try:
+            yield writer
+            writer.add_name(checkpoint.name)
+            writer.add_uint32("cortexlite.format", FORMAT)
+            writer.add_file_type(_FILE_TYPES[kind])
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        except KeyError as error:
+            raise checkpoint.refusal(f"its settings lack {error}") from None
+        except OSError as error:
+            error.errno = error.errno or errno.ENOSPC  # numpy reports a short write without one
+            raise
+        finally:
+            writer.close()
+
+
+def _add_tensors(
+    writer: gguf.GGUFWriter,
+    tensors: Iterable[tuple[str, Tensor]],
+    kind: str,
+    source: Checkpoint,
+    report: Report,
+) -> None:
+    done, total = 0, source.parameters()
+    for name, tensor in tensors:
+        stored = _tensor_type(name, tensor, TensorType[kind])
+        writer.add_tensor(name, gguf.quantize(tensor, stored), raw_dtype=stored)
+        done += tensor.size
+        report(Progress("converting", source.name, min(done, total), total))
+
+
+def _tensor_type(name: str, tensor: Tensor, wanted: TensorType) -> TensorType:
+    if tensor.ndim == 1 or name.startswith(_KEPT_EXACT):
+        return TensorType.F32
+    block, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return TensorType.F16 if tensor.shape[-1] % block else wanted

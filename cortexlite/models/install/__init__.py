@@ -1,0 +1,1 @@
+"""Downloads and converts what is missing."""

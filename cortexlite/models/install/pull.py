@@ -1,0 +1,137 @@
+"""Brings a model onto this machine: downloads its GGUF files, or converts its checkpoint."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from cortexlite.errors import HubFailure, NotFound
+from cortexlite.home import commit, home, writing
+from cortexlite.models.gguf.companions import projectors_beside
+from cortexlite.models.gguf.header import Header
+from cortexlite.models.install import hub
+from cortexlite.models.inventory.locations import converted_folder, snapshots
+from cortexlite.models.model import Model
+from cortexlite.models.progress import Progress, Report
+from cortexlite.models.reference import (
+    PEFT_FILES,
+    HubReference,
+    choose,
+    family,
+    named_file,
+    projectors,
+    variants,
+)
+
+_SHARD_INDEX = "model.safetensors.index.json"
+_SETTINGS = (
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
+    *("modules.json", "1_Pooling/config.json", "chat_template.json", "preprocessor_config.json"),
+    _SHARD_INDEX,
+)
+
+
+def pull(reference: HubReference, report: Report) -> Path:
+    """Fetch a repo's model, and return its first file."""
+    try:
+        repo, files = hub.list_files(reference.repo)
+    except HubFailure:
+        # Offline, a checkpoint that another program has fetched can still be converted.
+        for folder in snapshots(reference.repo):
+            if any(folder.glob("model*.safetensors")) and (folder / "tokenizer.json").exists():
+                return convert(folder, reference, converted_folder(reference.repo), report)
+        raise
+    if offered := variants(files):
+        # The projector comes first, so that a model which is listed is whole.
+        parts = choose(offered, reference).parts
+        projector = _projector_for(parts[0], files)
+        return hub.download(repo, [*projector, *parts], report, loaded=1)[len(projector)]
+    if "config.json" not in files or not {"model.safetensors", _SHARD_INDEX} & set(files):
+        raise NotFound(
+            f"{repo} has no whole GGUF model and no safetensors checkpoint.",
+            "model",
+            "model_not_found",
+        )
+    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+    from cortexlite.models.gguf.convert.write import loaded_share, weight_type
+
+    wanted = ["config.json", *(name for name in _SETTINGS if name in files)]
+    checkpoint = Checkpoint(hub.download(repo, wanted, report)[0].parent, repo)
+    kind = weight_type(checkpoint, reference.quant)  # a refusal should come before the weights do
+    hub.download(repo, checkpoint.shards(), report, loaded_share(checkpoint, kind))
+    return convert(
+        checkpoint.folder, HubReference(repo, reference.quant), converted_folder(repo), report
+    )
+
+
+def complete(model: Model, report: Report) -> None:
+    """Bring an installed model's projector, if it has none and its repo has one."""
+    first = model.files[0]
+    if not model.repo or model.entry.projector is not None or projectors_beside(first):
+        return
+    with suppress(HubFailure, NotFound):  # offline, it is installed all the same
+        if not first.is_relative_to(home() / "converted"):
+            repo, files = hub.list_files(model.repo)
+            hub.download(repo, _projector_for(first.name, files), report)
+        elif any(first.parent.glob("mmproj*.damaged-*")):
+            pull(HubReference(model.repo, first.stem), report)
+
+
+def _projector_for(weights: str, files: list[str]) -> list[str]:
+    name = family(PurePosixPath(weights).stem)
+    own = [file for file in projectors(files) if name.startswith(family(PurePosixPath(file).stem))]
+    return (own or projectors(files))[:1]
+
+
+def pull_projector(reference: HubReference, report: Report) -> Path:
+    repo, files = hub.list_files(reference.repo)
+    if (name := named_file(reference, files)) is None:
+        raise NotFound(f"{repo} has no projector {reference.quant or ''}".strip() + ".")
+    return hub.download(repo, [name], report)[0]
+
+
+def pull_adapter(reference: HubReference, report: Report) -> Path:
+    """Fetch an adapter, and return its GGUF file or its PEFT folder."""
+    repo, files = hub.list_files(reference.repo)
+    if offered := variants(files):
+        return hub.download(repo, choose(offered, reference).parts, report)[0]
+    if not set(PEFT_FILES) <= set(files):
+        raise NotFound(f"{repo} has no GGUF adapter, and no {' and '.join(PEFT_FILES)}.")
+    return hub.download(repo, PEFT_FILES, report)[0].parent
+
+
+def convert(source: Path, reference: HubReference, folder: Path, report: Report) -> Path:
+    # These bring in numpy, which a server that converts nothing has no use for.
+    from cortexlite.models.gguf.convert import write
+    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(source, reference.repo)
+    kind = write.weight_type(checkpoint, reference.quant)
+    if not (target := folder / f"{kind}.gguf").exists():
+        # The tensors are written twice: once as they are made, and then after the header.
+        size = 2 * write.estimated_size(checkpoint, kind)
+        hub.check_space(folder, size, f"Converting {checkpoint.name}")
+    if write.has_projector(checkpoint):
+        _make(folder / "mmproj-F16.gguf", partial(write.write_projector, checkpoint), report)
+    return _make(target, partial(write.write_gguf, checkpoint, kind), report)
+
+
+def convert_adapter(source: Path, base: Header, target: Path, report: Report) -> Path:
+    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+    from cortexlite.models.gguf.convert.write import write_adapter
+
+    adapter = Checkpoint(source, str(source))
+    adapter.config = {}  # a folder may also hold its base
+    return _make(target, partial(write_adapter, adapter, base), report)
+
+
+def _make(target: Path, write: Callable[[Path, Report], None], report: Report) -> Path:
+    draft = target.with_suffix(".part")
+    with writing(target, partial(report, Progress("waiting", target.name, 0, 1))):
+        if not target.exists():
+            try:
+                write(draft, report)
+                commit(draft, target)
+            finally:
+                draft.unlink(missing_ok=True)
+    return target

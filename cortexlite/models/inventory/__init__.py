@@ -1,0 +1,1 @@
+"""Which models are on this machine. Nothing here changes a file."""

@@ -1,0 +1,42 @@
+"""Remembers which files in the shared Hugging Face cache we fetched, so that we delete no other."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from cortexlite.errors import InvalidInput
+from cortexlite.models.record import Record
+
+
+class _Ledger(Struct):
+    version: int
+    blobs: dict[str, int] = {}  # path -> modification time, which tells ours from a later copy
+
+
+RECORD = Record("fetched.json", _Ledger, version=1)
+
+
+def record(draft: Path, place: Path) -> None:
+    """Claim a finished download before it moves, so that no kill can leave it unclaimed."""
+    with RECORD.editing() as ledger:
+        ledger.blobs[str(place.parent.resolve() / place.name)] = draft.stat().st_mtime_ns
+
+
+def fetched(files: Iterable[Path]) -> list[Path]:
+    """Those of these files that are ours."""
+    blobs = RECORD.read().blobs
+    present = (file for file in files if file.is_file())
+    return [f for f in present if blobs.get(str(f.resolve())) == f.stat().st_mtime_ns]
+
+
+def delete(files: Iterable[Path]) -> None:
+    """Delete files of the cache, with their blobs and every other link to those."""
+    for file, blob in [(file, file.resolve()) for file in files]:
+        repo = next(folder for folder in file.parents if folder.name.startswith("models--"))
+        for link in [link for link in repo.glob("snapshots/**/*") if link.resolve() == blob]:
+            link.unlink()
+        blob.unlink(missing_ok=True)
+        with suppress(InvalidInput), RECORD.editing() as ledger:  # a stale line does no harm
+            ledger.blobs.pop(str(blob), None)

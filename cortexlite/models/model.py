@@ -1,0 +1,186 @@
+"""An installed model: its name, its files and its settings."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from cortexlite.errors import ModelFailure
+from cortexlite.jobs import Persona, Sampling, Sizes
+from cortexlite.models.catalog import Entry
+from cortexlite.models.gguf.companions import (
+    check_adapter,
+    check_projector,
+    companion,
+    find_projector,
+    identity,
+)
+from cortexlite.models.gguf.header import Header, read_header
+
+OLLAMA_ONLY = (
+    "Ollama writes some models in a form that only its own engine can load. "
+    "Pull a standard GGUF of this one from Hugging Face, with 'cortexlite pull owner/repo'."
+)
+_DIFFUSION = ("dream", "llada", "llada-moe", "rnd1")
+_THINKING = re.compile(
+    r"[<:\[]think[>\]]|enable_thinking|<\|channel\|?>|START_THINKING", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    files: tuple[Path, ...]
+    entry: Entry = field(default_factory=Entry)
+    aliases: tuple[str, ...] = ()
+    repo: str | None = None
+    app: str | None = None  # the other program that owns its files
+    problem: str | None = None
+    lacks: str | None = None  # what a pull would bring, before which it cannot load
+    adapter: Path | None = None
+    named_projector: Path | None = None
+    draft: "Model | None" = None
+    base: "Model | None" = None  # the entry's source, if that is a model with a name of its own
+
+    @property
+    def host(self) -> "Model":
+        """The model whose worker serves this one."""
+        if self.base and self.base.entry.loading == self.entry.loading:
+            return self.base.host
+        return self
+
+    @cached_property
+    def real_files(self) -> tuple[Path, ...]:
+        return tuple(file.resolve() for file in self.files)
+
+    @property
+    def header(self) -> Header:
+        if self.problem:
+            raise ModelFailure(f"{self.name} cannot be served. {self.problem}")
+        header = read_header(self.files[0])
+        if header.architecture == "clip":
+            raise ModelFailure(f"{self.files[0]} is a projector. Serve the model that it is for.")
+        if header.metadata.get("general.type") == "adapter":
+            raise ModelFailure(
+                f"{self.files[0]} is a LoRA adapter. Serve its base, with --adapter."
+            )
+        if header.architecture in _DIFFUSION:
+            raise ModelFailure(
+                f"{self.name} cannot be served. It is a diffusion model, which does not write one "
+                "token after another."
+            )
+        # llama.cpp keeps a vision tower in a file of its own, and spells this name with a dash.
+        if self.app == "Ollama" and (
+            header.architecture == "gptoss" or any(t.startswith("v.blk.") for t in header.tensors)
+        ):
+            raise ModelFailure(f"{self.name} cannot be served. {OLLAMA_ONLY}")
+        return header
+
+    @property
+    def readable(self) -> bool:
+        try:
+            return bool(self.header)
+        except ModelFailure:
+            return False
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def sizes(self) -> Sizes:
+        tensors = {n: size for file in self.files for n, size in read_header(file).tensors.items()}
+        count = min(self.header.layers - 1, len(tensors))
+        output = tensors.get("output.weight") or tensors.get("token_embd.weight", 0)
+        sizes = Sizes(self.size, [0] * count, [0] * count, output)
+        for name, size in tensors.items():
+            found = re.match(r"blk\.(\d{1,5})\.(ffn_.*exps)?", name)
+            if found and (layer := int(found[1])) < count:
+                sizes.layers[layer] += size
+                sizes.experts[layer] += size * bool(found[2])
+        return sizes
+
+    @property
+    def identity(self) -> str:
+        """It changes whenever one of the files does."""
+        return identity(*self.files)
+
+    @property
+    def companions(self) -> list[Path]:
+        """The other files that its worker opens."""
+        projector = self.projector if self.sees else None
+        return [*filter(None, [projector]), *(self.draft.files if self.draft else ())]
+
+    @property
+    def projector(self) -> Path | None:
+        """It fails if one is named or lies beside the model, and does not fit."""
+        if self.header.task != "generation" or self.entry.projector == "":
+            return None
+        if self.named_projector:
+            return check_projector(self.named_projector, self.files[0], self.header)
+        return find_projector(self.files[0], self.header)
+
+    @property
+    def sees(self) -> bool:
+        try:
+            return self.projector is not None
+        except ModelFailure:
+            return False
+
+    @property
+    def persona(self) -> Persona:
+        entry, adapter = self.entry, companion(self.adapter) if self.adapter else None
+        if adapter:
+            if self.header.task != "generation":
+                raise ModelFailure(f"{self.name} has an adapter, and its base generates no text.")
+            check_adapter(adapter, self.files, self.identity)
+        return Persona(
+            template=entry.template,
+            system=entry.system,
+            stops=entry.stops,
+            sampling=self.sampling,
+            max_tokens=entry.max_tokens,
+            truncate=bool(entry.truncate),
+            variables=entry.chat_template_kwargs or {},
+            adapter=adapter,
+            scale=1 if entry.scale is None else entry.scale,
+        )
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        """By these, another process can tell the same files, and those with the same settings."""
+        files = ascii(self.real_files)
+        whole = files + ascii((self.adapter, self.entry.settings))
+        first, second = (hashlib.sha256(text.encode()).hexdigest()[:16] for text in (files, whole))
+        return first, second
+
+    @property
+    def dimensions(self) -> int | None:
+        """Of an embedder's vectors."""
+        if self.header.task != "embedding":
+            return None
+        return self.header.number("embedding_length_out") or self.header.width
+
+    @property
+    def parameters(self) -> int:
+        return sum(sum(read_header(file).weights.values()) for file in self.files)
+
+    @property
+    def template(self) -> str:
+        return self.entry.template or str(self.header.metadata.get("tokenizer.chat_template", ""))
+
+    @property
+    def thinks(self) -> bool:
+        return bool(_THINKING.search(self.template))
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.entry.sampling.over(self.header.sampling)
+
+    @property
+    def capabilities(self) -> list[str]:
+        if self.header.task != "generation":
+            return [self.header.task]
+        chat = ["chat", "tools", *["vision"] * self.sees] if self.template else []
+        return ["completion", *chat]

@@ -1,0 +1,1 @@
+"""Removes models, and finds what is damaged or left over."""

@@ -1,0 +1,135 @@
+"""What a model takes on disk: deleting it, setting aside its damaged files, and what pulls left."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from cortexlite.errors import InvalidInput
+from cortexlite.home import home, hub_cache, set_aside, writing
+from cortexlite.models import added, ledger
+from cortexlite.models.gguf.companions import projectors_beside
+from cortexlite.models.gguf.header import Damaged, read_header
+from cortexlite.models.inventory import locations
+from cortexlite.models.model import Model
+
+
+def converted(file: Path) -> bool:
+    return any(file.is_relative_to(home() / name) for name in ("converted", "converted-local"))
+
+
+def replaceable(file: Path) -> bool:
+    return converted(file) or file.is_relative_to(hub_cache())
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in {f.resolve() for f in files} if file.is_file())
+
+
+def damage(file: Path) -> str | None:
+    try:
+        read_header(file)
+    except Damaged as error:
+        return error.message
+    return None
+
+
+def set_aside_damaged(files: Iterable[Path]) -> bool:
+    """Make way for new copies of those that a pull can bring back."""
+    damaged = [file for file in files if replaceable(file) and damage(file)]
+    for file in damaged:
+        with writing(home() / "repair"):
+            if file.exists() and damage(file):  # else another process was first
+                set_aside(file.resolve())
+                file.unlink(missing_ok=True)
+    return bool(damaged)
+
+
+def files_of(model: Model) -> list[Path]:
+    """All that is on disk for this model alone, with a checkpoint that we fetched to convert."""
+    if model.adapter and not model.app:
+        return [model.adapter]
+    files, first = list(model.files), model.files[0]
+    if model.repo:
+        last = len(locations.models_only(locations.by_repo().get(model.repo, {}))) <= 1
+    else:
+        last = converted(first)
+    if last:
+        files += projectors_beside(first)
+        if model.repo and converted(first):
+            files += leftovers(model.repo)
+    return files
+
+
+def check_removable(model: Model) -> None:
+    if model.name in added.read():
+        raise InvalidInput(
+            f"{model.name} was added where it lies. 'cortexlite rm' takes it out of the library.",
+            "model",
+        )
+    if model.app:
+        raise InvalidInput(f"{model.name} belongs to {model.app}. Remove it there.", "model")
+    if model.base and not model.adapter:
+        raise InvalidInput(
+            f"{model.name} has no files of its own. Take it out of the catalog, or remove "
+            f"{model.base.name}.",
+            "model",
+        )
+    own = [model.adapter] if model.adapter else model.files
+    if not converted(own[0]) and not (replaceable(own[0]) and ledger.fetched(own)):
+        refusal = f"cortexlite did not fetch or make {own[0]}, so it will not delete it."
+        if replaceable(own[0]):
+            refusal += " If it did, and has lost its record, say 'cortexlite rm --force'."
+        raise InvalidInput(refusal, "model")
+
+
+def remove(model: Model, *, force: bool = False) -> int:
+    """Delete those of a model's files that cortexlite fetched or made, and return their size."""
+    if not (force and model.repo and not model.base):
+        check_removable(model)
+    files = files_of(model)
+    if force and model.repo and converted(model.files[0]) and not model.base:
+        for folder in locations.snapshots(model.repo):
+            files += folder.rglob("*.safetensors")
+    return delete(files, force=force)
+
+
+def leftovers(repo: str) -> list[Path]:
+    """Unfinished downloads and conversions, and each file of the repo that we fetched."""
+    folder = locations.cache_folder(repo)
+    unfinished = [
+        *folder.glob(f"blobs/*{locations.PARTIAL_SUFFIX}"),
+        *locations.converted_folder(repo).glob("*.part"),
+    ]
+    return unfinished + ledger.fetched([*folder.glob("blobs/*"), *folder.glob("snapshots/**/*")])
+
+
+def stranded(repo: str, *, force: bool = False) -> list[Path]:
+    """What a pull left of a repo, and no installed model uses."""
+    if locations.models_only(locations.by_repo().get(repo, {})):
+        return partials(repo)
+    cached = locations.cache_folder(repo).glob("blobs/*") if force else ()
+    return [*leftovers(repo), *cached, *locations.converted_folder(repo).glob("mmproj*.gguf")]
+
+
+def partials(repo: str) -> list[Path]:
+    return [file for file in leftovers(repo) if _is_partial(file)]
+
+
+def delete(files: list[Path], *, force: bool = False) -> int:
+    own = [file for file in files if converted(file) or _is_partial(file)]
+    cached = [file for file in files if file not in own and replaceable(file)]
+    cached = cached if force else ledger.fetched(cached)
+    size = size_of([*own, *cached])
+    for file in own:
+        with writing(file.with_suffix(".gguf") if converted(file) else file, partial(_busy, file)):
+            file.unlink(missing_ok=True)
+    ledger.delete(cached)
+    return size
+
+
+def _is_partial(file: Path) -> bool:
+    return file.name.endswith((locations.PARTIAL_SUFFIX, ".part"))
+
+
+def _busy(file: Path) -> None:
+    raise InvalidInput(f"A pull is writing {file} now. Let it finish, or stop it first.", "model")

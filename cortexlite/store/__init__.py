@@ -1,1 +1,0 @@
-"""What is on disk: the catalog, downloads, converted models and stored responses."""

@@ -1,0 +1,90 @@
+import pytest
+
+from cortexlite.errors import InvalidInput
+from cortexlite.jobs import Sampling
+from cortexlite.models.catalog import Entry, load_catalog
+from cortexlite.models.reference import HubReference
+from tests.kit.server import ROOT
+
+CLEAN = '[models.mine]\nsource = "acme/Café"\ntemplate = """{{ a }}\n{{ b }}"""\ncontext = 512\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def saved(content):
+        path = tmp_path / "models.toml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_catalog([path])
+
+    return saved
+
+
+def test_every_built_in_source_is_a_hub_reference():
+    assert all(HubReference.parse(entry.source) for entry in load_catalog().values())
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.rstrip(),
+        CLEAN.replace(" = ", "\t=\t").replace("512", "512  # tokens "),
+    ],
+)
+def test_how_the_file_was_saved_makes_no_difference(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (CLEAN.replace("context", "contxt"), "'contxt'. Did you mean 'context'"),
+        (CLEAN + "temperature = 1", "Did you mean 'sampling.temperature'"),
+        (CLEAN + "sampling.topp = 1", "'topp'. Did you mean 'top_p'"),
+        (CLEAN + "sampling.top_p = 7", "sampling.top_p"),
+        (CLEAN.replace("models", "model"), "Did you mean 'models'"),
+        (CLEAN.replace("512", '"512"'), "context"),
+        (CLEAN.replace("mine", "qwen2.5"), "needs quotes"),
+        (CLEAN + CLEAN.replace("mine", "MINE"), "ignoring letter case"),
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        (CLEAN.encode("cp1252"), "Save it as UTF-8"),
+        ("[models.a]\nsource = “x”", "straight quotes"),
+        ('[models.a]\nsource = "C:\\Users\\m.gguf"', "single quotes"),
+        ("[models.a]\ncontext =\xa01", r"The line is 'context =\\xa01'"),
+        ("[models.smolm2-135m]", "needs a source.*Did you mean 'smollm2-135m'"),
+        ("version = 2", "version 2"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_cause(load, content, said):
+    with pytest.raises(InvalidInput, match=f"models.toml.*{said}"):
+        load(content)
+
+
+def test_an_entry_without_a_source_amends_the_built_in_one(load):
+    entry = load('[models."QWEN3.5-4b"]\nsampling.top_k = 5')["qwen3.5-4b"]
+    assert entry.source == load_catalog()["qwen3.5-4b"].source
+    assert (entry.sampling.top_k, entry.sampling.top_p) == (5, 0.95)
+
+
+def test_format_1_opens_whole():
+    folder = ROOT / "tests/format-1"
+    sampling = Sampling(
+        temperature=0.5,
+        top_p=0.9,
+        top_k=20,
+        min_p=0.1,
+        presence_penalty=1,
+        frequency_penalty=-1,
+        repeat_penalty=1.1,
+    )
+    catalog = load_catalog([folder / "models.toml"])
+    assert catalog["a.b"] == Entry(str(folder / "m.gguf"), "Mine", 512, sampling, "{{ 1 }}", "gpt2")
+    assert catalog["hub"] == Entry("acme/repo:Q4_0")
+
+
+def test_an_entry_may_have_the_name_of_its_repo_but_entries_may_not_form_a_loop(load):
+    assert load('[models."acme/m"]\nsource = "acme/m"')["acme/m"].source == "acme/m"
+    with pytest.raises(InvalidInput, match="a -> b -> a"):
+        load("[models.a]\nsource = 'b'\n[models.b]\nsource = 'a'")
