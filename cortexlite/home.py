@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 from platformdirs import user_data_path
 
-from cortexlite.errors import InvalidInput, NoSpace, Unavailable
+from cortexlite.ipc.errors import InvalidInput, NoSpace, Unavailable
 
 _T = TypeVar("_T")
 _LOCK_SECONDS = 30

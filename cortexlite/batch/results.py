@@ -12,8 +12,8 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from cortexlite.batch.source import Request, Source
-from cortexlite.errors import CortexliteError, InvalidInput, NoSpace
 from cortexlite.home import home
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NoSpace
 
 _OPENING = b'{"id":"batch_req_'
 

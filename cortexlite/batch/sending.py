@@ -8,7 +8,7 @@ import msgspec
 
 from cortexlite.batch.results import Results
 from cortexlite.batch.source import Request, Source
-from cortexlite.errors import CortexliteError, Unavailable
+from cortexlite.ipc.errors import CortexliteError, Unavailable
 from cortexlite.local_http import PLAIN_HTTP
 
 _IN_FLIGHT = 64  # as many sequences as a model decodes at once

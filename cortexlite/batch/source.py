@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, NoSpace
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, NoSpace
 from cortexlite.protocols.decoding import with_whole_characters
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")

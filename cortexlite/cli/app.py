@@ -9,7 +9,7 @@ import typer
 
 from cortexlite import __version__
 from cortexlite.cli import batch, connect, doctor, models, remote, run, serve
-from cortexlite.errors import CortexliteError, InvalidInput
+from cortexlite.ipc.errors import CortexliteError, InvalidInput
 
 app = typer.Typer(
     no_args_is_help=True,

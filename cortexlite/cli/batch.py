@@ -28,7 +28,7 @@ from cortexlite.cli.options import (
 )
 from cortexlite.cli.output import progress_bars, say
 from cortexlite.cli.remote import Remote
-from cortexlite.errors import CortexliteError, ModelFailure, NotFound
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, NotFound
 from cortexlite.sidecar import Server, ServerError
 
 if TYPE_CHECKING:

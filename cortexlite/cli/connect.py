@@ -19,7 +19,7 @@ from cortexlite.cli.options import (
 )
 from cortexlite.cli.output import printable
 from cortexlite.cli.remote import NoServer, Remote
-from cortexlite.errors import InvalidInput, NotFound, did_you_mean
+from cortexlite.ipc.errors import InvalidInput, NotFound, did_you_mean
 
 Program = Literal[
     "codex",

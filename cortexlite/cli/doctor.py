@@ -10,7 +10,7 @@ import typer
 from cortexlite import __version__
 from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, open_library
 from cortexlite.cli.output import print_json, print_table, printable, say
-from cortexlite.errors import CortexliteError, format_size
+from cortexlite.ipc.errors import CortexliteError, format_size
 
 
 def doctor(

@@ -24,10 +24,10 @@ from cortexlite.cli.options import (
 )
 from cortexlite.cli.output import print_json, print_table, printable, progress_bars
 from cortexlite.cli.remote import Remote
-from cortexlite.errors import CortexliteError, InvalidInput, NotFound, format_size
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
 
 if TYPE_CHECKING:
-    from cortexlite.jobs import Profile
+    from cortexlite.ipc.loading import Profile
     from cortexlite.models.library import Library
     from cortexlite.models.model import Model
 

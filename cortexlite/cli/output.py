@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from cortexlite.errors import format_size
+from cortexlite.ipc.errors import format_size
 
 if TYPE_CHECKING:
     from cortexlite.models.progress import Progress, Report

@@ -13,7 +13,7 @@ from cortexlite.cli.options import (
     model_argument,
 )
 from cortexlite.cli.output import duration, print_json, print_table, printable, say
-from cortexlite.errors import Unavailable, format_size
+from cortexlite.ipc.errors import Unavailable, format_size
 
 
 class NoServer(Unavailable):

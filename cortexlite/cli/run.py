@@ -32,7 +32,7 @@ from cortexlite.cli.options import (
     model_argument,
 )
 from cortexlite.cli.remote import Remote
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 
 
 def run(

@@ -3,7 +3,6 @@
 import re
 from typing import Annotated
 
-from cortexlite import limits
 from cortexlite.cli.options import (
     DEFAULT_CACHE_DIR_SIZE,
     DEFAULT_HOST,
@@ -29,7 +28,8 @@ from cortexlite.cli.options import (
     model_argument,
     open_library,
 )
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 
 
 def serve(

@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field, structs
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, did_you_mean
 from cortexlite.home import home
-from cortexlite.jobs import KVType, Sampling, Stop, StopList
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, did_you_mean
+from cortexlite.ipc.jobs import Sampling, Stop, StopList
+from cortexlite.ipc.loading import KVType
 from cortexlite.models import added
 from cortexlite.models.reference import HubReference
 

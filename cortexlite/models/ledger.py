@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.record import Record
 
 

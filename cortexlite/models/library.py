@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cortexlite.errors import CortexliteError, InvalidInput, NotFound, did_you_mean
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, did_you_mean
 from cortexlite.models import added, sources
 from cortexlite.models.catalog import Entry, catalog_files, linked, load_catalog
 from cortexlite.models.gguf.companions import identity

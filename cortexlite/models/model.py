@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Persona, Sampling, Sizes
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.jobs import Persona, Sampling
+from cortexlite.ipc.loading import Sizes
 from cortexlite.models.catalog import Entry
 from cortexlite.models.gguf.companions import (
     check_adapter,

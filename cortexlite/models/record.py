@@ -7,8 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from cortexlite.errors import REPAIR, InvalidInput
 from cortexlite.home import commit, home, read_json, set_aside, writing
+from cortexlite.ipc.errors import REPAIR, InvalidInput
 
 
 class _Versioned(Protocol):

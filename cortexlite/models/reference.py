@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from cortexlite.errors import InvalidInput, NotFound
+from cortexlite.ipc.errors import InvalidInput, NotFound
 
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 

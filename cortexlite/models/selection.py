@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from cortexlite.errors import CortexliteError, InvalidInput
+from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.models import sources
 from cortexlite.models.catalog import Entry, located
 from cortexlite.models.library import Library, apart, same_model

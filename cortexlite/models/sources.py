@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cortexlite.errors import CortexliteError, InvalidInput, ModelFailure, NotFound
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, ModelFailure, NotFound
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import Model

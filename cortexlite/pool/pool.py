@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
-from cortexlite.jobs import Generate, Job, Load, Profile, Ready
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
+from cortexlite.ipc.jobs import Generate, Job
+from cortexlite.ipc.loading import Load, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
 from cortexlite.pool.resident import Resident
 from cortexlite.pool.sizing import LoadOptions, cache_memory, describe_load, wanted_context

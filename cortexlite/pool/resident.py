@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cortexlite import limits
-from cortexlite.errors import ModelFailure, Overloaded
-from cortexlite.jobs import Companion, Profile, Ready
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import ModelFailure, Overloaded
+from cortexlite.ipc.loading import Companion, Profile, Ready
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Kernels, KVType, Load
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.loading import Kernels, KVType, Load
 from cortexlite.models.gguf.companions import companion
 from cortexlite.models.model import Model
 from cortexlite.pool.machine import total_memory

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, TooSlow
-from cortexlite.jobs import Accepted, Done, Event, Failed
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, TooSlow
+from cortexlite.ipc.events import Accepted, Done, Event, Failed
 
 
 class JobStream:

@@ -10,26 +10,11 @@ from itertools import count
 import msgspec
 import psutil
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, ModelFailure, Overloaded
-from cortexlite.jobs import (
-    Build,
-    Cancel,
-    Done,
-    Event,
-    Failed,
-    Frame,
-    Greeting,
-    Job,
-    Kernels,
-    Load,
-    Order,
-    Persona,
-    Probe,
-    Profile,
-    Ready,
-    Stats,
-)
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded
+from cortexlite.ipc.events import Done, Event, Failed, Frame, Stats
+from cortexlite.ipc.jobs import Cancel, Job, Order, Persona
+from cortexlite.ipc.loading import Build, Greeting, Kernels, Load, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
 from cortexlite.sidecar import own_command
 

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from cortexlite import limits
-from cortexlite.jobs import Rerank, Score
+from cortexlite.ipc import limits
+from cortexlite.ipc.events import Score
+from cortexlite.ipc.jobs import Rerank
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.embeddings import InputUsage
 from cortexlite.protocols.openai.options import TokenCount

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, did_you_mean
-from cortexlite.jobs import Chat, Constraint, Generate, Image, Message, Tool, ToolCall
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, did_you_mean
+from cortexlite.ipc.jobs import Chat, Constraint, Generate, Image, Message, Tool, ToolCall
 
 Schema = dict[str, Any]
 

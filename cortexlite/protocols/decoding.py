@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 
 REFUSED = "A 400, unless it changes nothing."
 Unsupported = Annotated[Any, msgspec.Meta(description=REFUSED)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cortexlite import errors
+from cortexlite.ipc import errors
 from cortexlite.protocols.reply import sse
 
 _STATUSES: dict[type[errors.CortexliteError], int] = {

@@ -6,9 +6,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from cortexlite import __version__, limits
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Delta, Event, Finished, Generate, Ready, Sampling
+from cortexlite import __version__
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Delta, Event, Finished
+from cortexlite.ipc.jobs import Generate, Sampling
+from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit

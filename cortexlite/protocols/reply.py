@@ -8,9 +8,9 @@ from typing import Protocol, TypeVar, cast
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, InvalidInput
-from cortexlite.jobs import Delta, Echo, Event, Finished, PromptScores, Started, Vector
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, InvalidInput
+from cortexlite.ipc.events import Delta, Echo, Event, Finished, PromptScores, Started, Vector
 
 _T = TypeVar("_T")
 _ENTRY_BYTES = 64  # of a token with its log-probability

@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Tokenize, Tokens
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Tokens
+from cortexlite.ipc.jobs import Tokenize
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.chat import set_ending
 from cortexlite.protocols.openai.conversation import Messages, to_messages

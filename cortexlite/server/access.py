@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cortexlite.errors import Forbidden, InvalidInput, Unauthorized
+from cortexlite.ipc.errors import Forbidden, InvalidInput, Unauthorized
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d{1,5})?")
 _APP_SCHEMES = ("tauri", "app", "vscode-webview", "vscode-file")

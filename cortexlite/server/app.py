@@ -10,7 +10,7 @@ from litestar.handlers import HTTPRouteHandler
 from litestar.response import Redirect
 from litestar.types import ASGIApp
 
-from cortexlite.errors import NotFound, WrongMethod
+from cortexlite.ipc.errors import NotFound, WrongMethod
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.access import Access
 from cortexlite.server.exchange import Exchange

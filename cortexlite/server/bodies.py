@@ -6,8 +6,8 @@ import io
 import zlib
 from typing import Any
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, Overloaded, TooLarge, TooSlow
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, Overloaded, TooLarge, TooSlow
 from cortexlite.server.exchange import Exchange, off_loop
 
 _GZIP_RATIO = 100  # beyond which unpacking is quick for what it makes

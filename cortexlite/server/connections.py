@@ -5,7 +5,7 @@ import asyncio
 # Not httptools, which drops the body of a request that offers an upgrade, as Java's do.
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 
 
 class TimedProtocol(H11Protocol):

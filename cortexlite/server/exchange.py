@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, Overloaded, TooSlow, Unauthorized, Unavailable
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, Overloaded, TooSlow, Unauthorized, Unavailable
 from cortexlite.protocols.decoding import decode
 from cortexlite.protocols.dialect import Dialect, status_of
 from cortexlite.protocols.reply import Fold

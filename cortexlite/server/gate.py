@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from cortexlite.errors import CortexliteError, ModelFailure, Unavailable
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Unavailable
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.access import Access
 from cortexlite.server.bodies import Bodies

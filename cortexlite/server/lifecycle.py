@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from cortexlite import __version__
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.model import Model
 from cortexlite.server.access import Access
 from cortexlite.server.lifeline import Lifeline

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from cortexlite.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.stdin import private_stdin
 from cortexlite.server.service import Service
-from cortexlite.streams import private_stdin
 
 _LINE_BYTES = 2**16
 

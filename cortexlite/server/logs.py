@@ -6,7 +6,7 @@ import re
 import sys
 from datetime import UTC, datetime
 
-from cortexlite.errors import CortexliteError, InvalidInput, NotFound
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
 
 _NAME = re.compile(r"[\w./:\[\]-]{1,80}", re.ASCII)
 _BARE = re.compile(r"[\w./:-]+", re.ASCII)

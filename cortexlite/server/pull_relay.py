@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cortexlite.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
 from cortexlite.server.exchange import Exchange

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError, Overloaded, Unavailable
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, Overloaded, Unavailable
 from cortexlite.models.library import Library
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.cortex import PullState

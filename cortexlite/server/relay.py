@@ -5,9 +5,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Chat, Echo, Event, Generate, Job, Started, Tokenize, Tokens
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Echo, Event, Started, Tokens
+from cortexlite.ipc.jobs import Chat, Generate, Job, Tokenize
 from cortexlite.models.model import Model
 from cortexlite.protocols.conversation import check_schema_size
 from cortexlite.protocols.reply import Fold, Reply, size_of

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cortexlite import limits
-from cortexlite.errors import REPAIR, CortexliteError, NoSpace, NotFound, Unavailable
 from cortexlite.home import commit, set_aside, writing
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import REPAIR, CortexliteError, NoSpace, NotFound, Unavailable
 
 VERSION = 2
 

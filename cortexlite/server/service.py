@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from cortexlite.errors import CortexliteError, InvalidInput, NotFound
-from cortexlite.jobs import Task
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
+from cortexlite.ipc.loading import Task
 from cortexlite.models.library import Library, find, listing, named, same_model
 from cortexlite.models.model import Model
 from cortexlite.models.selection import Selection

@@ -2,8 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from cortexlite import limits
-from cortexlite.jobs import Accepted, Chat, Detokenize, Done, Event, Generate, Order, Tokenize
+from cortexlite.ipc import limits
+from cortexlite.ipc.events import Accepted, Done, Event
+from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Order, Tokenize
 from cortexlite.worker.cancellation import Unwanted, still_wanted
 from cortexlite.worker.input.prompts import Prompter
 from cortexlite.worker.pipe import Pipe

@@ -8,9 +8,10 @@ import traceback
 from functools import partial
 from queue import SimpleQueue
 
-from cortexlite import limits
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Done, Event, Failed, Probe, Started
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Done, Event, Failed, Started
+from cortexlite.ipc.loading import Probe
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner
 

@@ -7,8 +7,10 @@ from queue import SimpleQueue
 
 import msgspec
 
-from cortexlite.jobs import Cancel, Event, Frame, Greeting, Load, Order, Probe, Stats
-from cortexlite.streams import private_stdin
+from cortexlite.ipc.events import Event, Frame, Stats
+from cortexlite.ipc.jobs import Cancel, Order
+from cortexlite.ipc.loading import Greeting, Load, Probe
+from cortexlite.ipc.stdin import private_stdin
 
 
 class Pipe:

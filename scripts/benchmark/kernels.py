@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 from workloads import timed
 
-from cortexlite.jobs import Load
+from cortexlite.ipc.loading import Load
 from cortexlite.models.gguf.header import read_header
 from cortexlite.worker.kernels.check import CACHE_TYPES, WEIGHT_TYPES
 from cortexlite.worker.kernels.choice import choose

@@ -1,7 +1,7 @@
 import pytest
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Sampling
 from cortexlite.models.catalog import Entry, load_catalog
 from cortexlite.models.reference import HubReference
 from tests.kit.server import ROOT

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from cortexlite.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions, describe_load
 from tests.kit.server import cortexlite, failure_line

@@ -6,7 +6,7 @@ from huggingface_hub.utils import validate_repo_id
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortexlite.errors import CortexliteError, InvalidInput
+from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.models.reference import HubReference, choose, variants
 
 

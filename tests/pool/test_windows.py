@@ -5,8 +5,8 @@ import sys
 
 import psutil
 
-from cortexlite import limits
-from cortexlite.jobs import Probe
+from cortexlite.ipc import limits
+from cortexlite.ipc.loading import Probe
 from cortexlite.pool import worker as workers
 from tests.kit.server import Running, eventually
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.protocols.decoding import decode
 from cortexlite.protocols.openai.chat import ChatRequest
 from cortexlite.protocols.openai.tools import CustomInput

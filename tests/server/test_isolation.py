@@ -15,7 +15,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 from tests.kit import tiny
 from tests.kit.server import CHAT, Running, eventually, gone
 

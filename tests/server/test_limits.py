@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 from tests.kit.server import CHAT, EMBEDDER, Running, error_of, user
 
 MB = 10**6

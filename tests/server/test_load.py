@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 from tests.kit.server import CHAT, ROOT, Running, error_of, eventually
 
 ENDLESS = {"model": "llama", "prompt": "a", "n": 64, "max_tokens": 4000, "ignore_eos": True}

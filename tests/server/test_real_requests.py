@@ -10,7 +10,7 @@ from typing import Annotated
 import pydantic
 import pytest
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 from tests.kit import tiny
 from tests.kit.server import CHAT, Running, error_of, user
 

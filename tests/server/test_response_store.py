@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from cortexlite import limits
-from cortexlite.errors import NotFound
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import NotFound
 from cortexlite.server.response_store import ResponseStore, Stored
 
 

@@ -4,7 +4,7 @@ import re
 import jsonschema
 import pytest
 
-from cortexlite import limits
+from cortexlite.ipc import limits
 from tests.kit.server import CHAT, user
 from tests.kit.tiny import HERMES, TEMPLATE
 

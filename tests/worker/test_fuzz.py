@@ -14,8 +14,8 @@ from random import Random
 
 import pytest
 
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Constraint, Tool
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.jobs import Constraint, Tool
 from cortexlite.models.gguf.header import role_of
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions, describe_load

@@ -13,9 +13,9 @@ import msgspec
 from cortexlite.cli.chat import saved_chats
 from cortexlite.cli.chat.conversation import Conversation, image_paths, output_schema
 from cortexlite.cli.output import print_table, printable, say
-from cortexlite.errors import CortexliteError, InvalidInput, did_you_mean
 from cortexlite.home import home
-from cortexlite.jobs import Sampling, StopList
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, did_you_mean
+from cortexlite.ipc.jobs import Sampling, StopList
 
 _QUOTES = '"""'
 _HISTORY_LINES = 1000

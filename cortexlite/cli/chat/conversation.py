@@ -11,7 +11,7 @@ import typer
 
 from cortexlite.cli.chat.link import Link
 from cortexlite.cli.output import printable, say
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 
 Message = dict[str, Any]
 

@@ -12,7 +12,7 @@ import httpx2
 from cortexlite.cli.options import open_library
 from cortexlite.cli.output import progress_bars
 from cortexlite.cli.remote import Remote
-from cortexlite.errors import InvalidInput, ModelFailure
+from cortexlite.ipc.errors import InvalidInput, ModelFailure
 from cortexlite.local_http import PLAIN_HTTP
 from cortexlite.sidecar import Server, ServerError
 

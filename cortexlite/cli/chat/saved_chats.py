@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cortexlite.errors import InvalidInput
 from cortexlite.home import commit, home, read_json, writing
+from cortexlite.ipc.errors import InvalidInput
 
 VERSION = 1
 

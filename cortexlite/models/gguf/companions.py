@@ -3,8 +3,8 @@
 from functools import lru_cache
 from pathlib import Path
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Companion
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.loading import Companion
 from cortexlite.models.gguf.header import Header, read_header, role_of
 from cortexlite.models.reference import family, projectors, variants
 

@@ -14,8 +14,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Sampling, Task
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.jobs import Sampling
+from cortexlite.ipc.loading import Task
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

@@ -18,8 +18,8 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import errors, file_download, utils
 
-from cortexlite.errors import HubFailure, InvalidInput, NoSpace, NotFound, format_size
 from cortexlite.home import commit, hub_cache, writing
+from cortexlite.ipc.errors import HubFailure, InvalidInput, NoSpace, NotFound, format_size
 from cortexlite.models import ledger
 from cortexlite.models.inventory.locations import PARTIAL_SUFFIX
 from cortexlite.models.progress import Progress, Report

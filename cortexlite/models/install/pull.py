@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from cortexlite.errors import HubFailure, NotFound
 from cortexlite.home import commit, home, writing
+from cortexlite.ipc.errors import HubFailure, NotFound
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.gguf.header import Header
 from cortexlite.models.install import hub

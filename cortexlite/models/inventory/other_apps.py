@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.jobs import Sampling
 from cortexlite.models.catalog import Entry
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import OLLAMA_ONLY, Model

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from cortexlite.errors import InvalidInput
 from cortexlite.home import home, hub_cache, set_aside, writing
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models import added, ledger
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.gguf.header import Damaged, read_header

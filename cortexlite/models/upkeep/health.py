@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cortexlite.errors import CortexliteError, format_size
 from cortexlite.home import home
+from cortexlite.ipc.errors import CortexliteError, format_size
 from cortexlite.models import added, ledger
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.inventory import locations

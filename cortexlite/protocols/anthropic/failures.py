@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from cortexlite.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError
 from cortexlite.protocols.dialect import Dialect, message_of, status_of
 from cortexlite.protocols.reply import sse
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Delta, Event, Finished, Part, Started
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
 from cortexlite.protocols.anthropic.failures import ANTHROPIC
 from cortexlite.protocols.conversation import whole_arguments
 from cortexlite.protocols.reply import Fold, new_id, sse

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Fraction, Generate, Image, Message, Sampling, StopList
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Chat, Fraction, Generate, Image, Message, Sampling, StopList
 from cortexlite.protocols.conversation import (
     Schema,
     ToolUse,

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from cortexlite.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError
 from cortexlite.protocols.dialect import Dialect, message_of
 
 

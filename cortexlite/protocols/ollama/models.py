@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.ollama.failures import line

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Delta, Event
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.conversation import whole_arguments
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens

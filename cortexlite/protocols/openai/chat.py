@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Delta, Event, Finished, Generate, TokenLogprob
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Delta, Event, Finished, TokenLogprob
+from cortexlite.ipc.jobs import Chat, Generate
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.chunks import (
     ChoicesReply,

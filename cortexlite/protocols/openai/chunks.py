@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import PromptScores, RankedToken, TokenLogprob
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import GenerationOptions
 from cortexlite.protocols.reply import Fold, encoded, new_id, sse

@@ -4,18 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import UNSET, Struct, UnsetType
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import (
-    UNLIMITED,
-    Delta,
-    Echo,
-    Event,
-    Finished,
-    FinishReason,
-    Generate,
-    TokenLogprob,
-)
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Delta, Echo, Event, Finished, FinishReason, TokenLogprob
+from cortexlite.ipc.jobs import UNLIMITED, Generate
 from cortexlite.protocols.decoding import separate
 from cortexlite.protocols.openai.chunks import (
     ChoicesReply,

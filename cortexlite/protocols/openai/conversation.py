@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Image, Message, ToolCall
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Image, Message, ToolCall
 from cortexlite.protocols.conversation import joined, past_call, unseen
 from cortexlite.protocols.openai.tools import custom_arguments
 

@@ -6,9 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Embed, Vector
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Vector
+from cortexlite.ipc.jobs import Embed
 from cortexlite.protocols.decoding import separate
 from cortexlite.protocols.openai.options import TokenCount
 from cortexlite.protocols.reply import Fold, encoded

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import UNLIMITED, Constraint, Generate, Sampling, Stop, StopList
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import UNLIMITED, Constraint, Generate, Sampling, Stop, StopList
 from cortexlite.protocols.conversation import Schema, schema_constraint
 from cortexlite.protocols.decoding import Unsupported, decode, refuse_unsupported
 

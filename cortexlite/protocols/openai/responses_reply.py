@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from cortexlite.errors import CortexliteError
-from cortexlite.jobs import Delta, Event
+from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.failures import describe
 from cortexlite.protocols.openai.responses_request import ResponseRequest

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Generate, Message
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Chat, Generate, Message
 from cortexlite.protocols.conversation import past_call
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.conversation import (

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from cortexlite import limits
-from cortexlite.jobs import Chat, Constraint, Message, Tool
+from cortexlite.ipc import limits
+from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool
 from cortexlite.protocols.conversation import ToolUse, function_tool, hosted_choice, make_chat
 
 _CALLABLE = (None, "function", "custom")

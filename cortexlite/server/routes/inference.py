@@ -4,8 +4,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortexlite.errors import Unavailable
-from cortexlite.jobs import Detokenize, Ready, Text, Tokens
+from cortexlite.ipc.errors import Unavailable
+from cortexlite.ipc.events import Text, Tokens
+from cortexlite.ipc.jobs import Detokenize
+from cortexlite.ipc.loading import Ready
 from cortexlite.models.model import Model
 from cortexlite.protocols.cohere import Ranking, RerankRequest, ranking
 from cortexlite.protocols.llama_server import InfillReply, InfillRequest, Properties, properties

@@ -3,8 +3,8 @@
 import asyncio
 import math
 
-from cortexlite.errors import NotFound
 from cortexlite.home import home_digest
+from cortexlite.ipc.errors import NotFound
 from cortexlite.models.model import Model
 from cortexlite.protocols.cortex import (
     DeletedModel,

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NoReturn
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.protocols.ollama import models
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.ollama.models import (

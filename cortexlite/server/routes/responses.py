@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, NotFound
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, NotFound
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.responses_reply import (
     DeletedResponse,

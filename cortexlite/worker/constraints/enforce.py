@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Tool
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.schema import (
     Schema,
     closed,

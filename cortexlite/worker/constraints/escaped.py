@@ -8,7 +8,7 @@ from contextlib import suppress
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from cortexlite.jobs import Constraint
+from cortexlite.ipc.jobs import Constraint
 from cortexlite.worker.constraints.lark import quote, slashed
 
 _ESCAPED = '"\\\n\r\t'

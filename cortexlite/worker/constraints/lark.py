@@ -8,9 +8,9 @@ from typing import Any
 
 from llguidance.gbnf_to_lark import any_to_lark
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Constraint
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Constraint
 from cortexlite.worker.constraints.enforce import enforceable
 from cortexlite.worker.llama.control_tokens import any_of
 

@@ -7,8 +7,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20 * limits.OPTIONAL_PROPERTIES)

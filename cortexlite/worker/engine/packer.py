@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cortexlite.jobs import Stats
+from cortexlite.ipc.events import Stats
 from cortexlite.worker.engine.sampling.sampler import Floats
 
 SLOTS = 64

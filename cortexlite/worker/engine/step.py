@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from cortexlite.errors import NoSpace
-from cortexlite.jobs import Stats
+from cortexlite.ipc.errors import NoSpace
+from cortexlite.ipc.events import Stats
 from cortexlite.worker.engine.kv.cache import KVCache, Policy
 from cortexlite.worker.engine.kv.checkpoints import Archive, Checkpoint
 from cortexlite.worker.engine.sampling.sampler import Floats

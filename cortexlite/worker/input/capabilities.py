@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import structs
 
-from cortexlite.jobs import Chat, Message, Tool, ToolCall
+from cortexlite.ipc.jobs import Chat, Message, Tool, ToolCall
 from cortexlite.worker.toolcalls import history
 from cortexlite.worker.toolcalls.base import Format
 from cortexlite.worker.toolcalls.literals import parse_arguments

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from cortexlite.jobs import Chat, Constraint
+from cortexlite.ipc.jobs import Chat, Constraint
 from cortexlite.worker.constraints.enforce import enforceable_tool, well_formed
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.engine.kv.keys import Slice

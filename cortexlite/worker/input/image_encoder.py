@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Image
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Image
 from cortexlite.worker.cancellation import check_wanted
 from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.llama.context import ImageRows

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from PIL import Image as Pillow
 from PIL import ImageOps, UnidentifiedImageError
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput, format_size
-from cortexlite.jobs import Image
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, format_size
+from cortexlite.ipc.jobs import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)

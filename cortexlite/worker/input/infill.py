@@ -1,6 +1,6 @@
 """The prompt for filling in the middle of a file, with other files before it."""
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 

@@ -7,19 +7,11 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import (
-    Chat,
-    Detokenize,
-    Generate,
-    Load,
-    Message,
-    Persona,
-    Text,
-    Tokenize,
-    Tokens,
-)
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Text, Tokens
+from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, Persona, Tokenize
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_wanted
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt

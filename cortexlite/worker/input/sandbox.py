@@ -17,8 +17,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.cancellation import check_wanted
 
 _WIDE_FIELD = re.compile(r"[%:][^%{}]{0,8}?(\d{7}|\*|\{)")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Message
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Chat, Message
 from cortexlite.worker.input.capabilities import probe
 from cortexlite.worker.input.sandbox import Sandbox
 from cortexlite.worker.toolcalls import detect, thinking

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Kernels
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.loading import Kernels
 from cortexlite.worker.kernels.check import WEIGHT_TYPES, check
 from cortexlite.worker.kernels.library import Library, Unusable, runnable
 from cortexlite.worker.llama.graph import type_id

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Companion
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.loading import Companion
 from cortexlite.worker.llama.backend import complaints
 from cortexlite.worker.llama.model import LlamaModel
 

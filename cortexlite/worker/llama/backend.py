@@ -11,7 +11,7 @@ from typing import Any
 
 import llama_cpp
 
-from cortexlite.jobs import Device
+from cortexlite.ipc.loading import Device
 
 _WARNING, _ERROR = 3, 4
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2

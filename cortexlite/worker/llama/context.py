@@ -11,8 +11,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Load
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
 from cortexlite.worker.llama.backend import complaints, listening
 from cortexlite.worker.llama.model import LlamaModel, explain_failure

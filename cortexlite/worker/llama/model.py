@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import llama_cpp
 
-from cortexlite.errors import CortexliteError, ModelFailure, NoSpace
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, NoSpace
 from cortexlite.worker.llama.backend import complaints, ggml
 from cortexlite.worker.llama.vocabulary import Vocabulary
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import llama_cpp
 import numpy as np
 
-from cortexlite.errors import ModelFailure
+from cortexlite.ipc.errors import ModelFailure
 from cortexlite.worker.llama.backend import complaints, log_callback
 from cortexlite.worker.llama.context import BATCH_ROWS, MICRO_BATCH_ROWS, ImageRows
 from cortexlite.worker.llama.model import LlamaModel

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cortexlite.errors import ModelFailure
+from cortexlite.ipc.errors import ModelFailure
 from cortexlite.worker.llama.context import Floats
 from cortexlite.worker.llama.model import LlamaModel
 

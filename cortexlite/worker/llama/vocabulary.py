@@ -8,8 +8,8 @@ from functools import cached_property
 import llama_cpp
 import numpy as np
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
 
 STACK_BYTES = 240 * 2**20
 """Some pre-tokenizers recurse once for each character of a word. Tokenize on a stack this large."""

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from cortexlite.errors import InvalidInput, NoSpace, format_size
-from cortexlite.jobs import Device, Load, Profile
+from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
+from cortexlite.ipc.loading import Device, Load, Profile
 from cortexlite.worker.llama.context import MICRO_BATCH_ROWS, Needs
 
 Measure = Callable[[int, int], Needs]  # of a context with these cells and slots

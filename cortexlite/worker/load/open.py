@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 from msgspec.structs import replace
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Build, Load, Probe, Profile, Ready
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.loading import Build, Load, Probe, Profile, Ready
 from cortexlite.worker.engine.speculation import draft_model
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.step_budget import GPU, LLAMA_CPU, OUR_CPU, Pace

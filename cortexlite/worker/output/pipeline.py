@@ -3,7 +3,7 @@
 import codecs
 from collections import deque
 
-from cortexlite.jobs import Delta, Part, TokenLogprob
+from cortexlite.ipc.events import Delta, Part, TokenLogprob
 from cortexlite.worker.output.scanner import Parser, Scanner
 from cortexlite.worker.output.stops import StopMatcher, Stops
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from cortexlite.jobs import Part
+from cortexlite.ipc.events import Part
 from cortexlite.worker.output.stops import Stops
 
 _T = TypeVar("_T")

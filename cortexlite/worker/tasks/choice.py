@@ -4,18 +4,17 @@ import codecs
 import time
 from functools import cached_property
 
-from cortexlite.jobs import (
+from cortexlite.ipc.events import (
     Candidate,
-    Chat,
     Echo,
     Finished,
     FinishReason,
-    Generate,
     PromptScores,
     RankedToken,
     Started,
     TokenLogprob,
 )
+from cortexlite.ipc.jobs import Chat, Generate
 from cortexlite.worker.engine.sequence import Ending, TokenScore
 from cortexlite.worker.input.chat import Prompt
 from cortexlite.worker.llama.vocabulary import Vocabulary

@@ -6,8 +6,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from cortexlite.errors import InvalidInput, ModelFailure
-from cortexlite.jobs import Accepted, Embed, Failed, Job, Load, Persona, Rerank, Score, Vector
+from cortexlite.ipc.errors import InvalidInput, ModelFailure
+from cortexlite.ipc.events import Accepted, Failed, Score, Vector
+from cortexlite.ipc.jobs import Embed, Job, Persona, Rerank
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_wanted
 from cortexlite.worker.engine.packer import SLOTS, Input, Packer
 from cortexlite.worker.engine.sampling.sampler import Floats

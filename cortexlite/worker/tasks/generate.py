@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cortexlite import limits
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Accepted, Chat, Generate, Job, Load, Persona
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import Accepted
+from cortexlite.ipc.jobs import Chat, Generate, Job, Persona
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_wanted
 from cortexlite.worker.constraints.matcher import GrammarCompiler
 from cortexlite.worker.engine.kv.cache import Policy

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
-from cortexlite.errors import CortexliteError, ModelFailure
-from cortexlite.jobs import Accepted, Done, Event, Failed, Job, Persona, Stats
+from cortexlite.ipc.errors import CortexliteError, ModelFailure
+from cortexlite.ipc.events import Accepted, Done, Event, Failed, Stats
+from cortexlite.ipc.jobs import Job, Persona
 
 Emit = Callable[[int, Event], None]
 Start = Callable[[], None]

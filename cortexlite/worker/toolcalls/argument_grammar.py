@@ -10,7 +10,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from cortexlite.jobs import Tool
+from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.enforce import Gap, report_gap
 from cortexlite.worker.constraints.escaped import within_json_string
 from cortexlite.worker.constraints.lark import ANY, SPACE, Rules, either, quote, slashed

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import partial
 
-from cortexlite.jobs import Chat, Constraint, Tool, ToolCall
+from cortexlite.ipc.jobs import Chat, Constraint, Tool, ToolCall
 from cortexlite.worker.constraints.lark import SPACE, Rules, either, quote
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls.thinking import Thinking

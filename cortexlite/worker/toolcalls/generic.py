@@ -4,7 +4,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from cortexlite.jobs import Chat, Message
+from cortexlite.ipc.jobs import Chat, Message
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.toolcalls.base import Shape
 from cortexlite.worker.toolcalls.history import (

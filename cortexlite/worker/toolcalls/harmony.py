@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortexlite.jobs import Chat, Part
+from cortexlite.ipc.events import Part
+from cortexlite.ipc.jobs import Chat
 from cortexlite.worker.constraints.lark import Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls.argument_grammar import arguments_rule

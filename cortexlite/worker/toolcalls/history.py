@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 
 from msgspec.structs import replace
 
-from cortexlite.jobs import Message, Tool, ToolCall
+from cortexlite.ipc.jobs import Message, Tool, ToolCall
 
 
 def join_neighbours(messages: list[Message]) -> list[Message]:

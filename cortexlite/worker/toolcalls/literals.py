@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cortexlite.jobs import Tool
+from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern

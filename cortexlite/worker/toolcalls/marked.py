@@ -4,7 +4,7 @@ import re
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Protocol
 
-from cortexlite.jobs import Tool, ToolCall
+from cortexlite.ipc.jobs import Tool, ToolCall
 from cortexlite.worker.constraints.lark import SPACE, Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern

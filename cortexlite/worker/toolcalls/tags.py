@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from cortexlite.jobs import Tool
+from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.lark import Rules, either, quote
 from cortexlite.worker.constraints.schema import Schema, bare, resolve
 from cortexlite.worker.output.scanner import Reading, Scanner

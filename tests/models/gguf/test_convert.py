@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.gguf.header import read_header
 from cortexlite.models.install.pull import convert
 from cortexlite.models.reference import HubReference

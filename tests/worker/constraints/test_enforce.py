@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Constraint, Message, Tool, ToolCall
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Constraint, Message, Tool, ToolCall
 from tests.worker.toolcalls.test_formats import Speaker, parse
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}

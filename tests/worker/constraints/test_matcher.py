@@ -6,8 +6,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from cortexlite import limits
-from cortexlite.jobs import Chat, Constraint, Message, Tool
+from cortexlite.ipc import limits
+from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.constraints.matcher import GrammarCompiler
 from cortexlite.worker.input.chat import ChatEncoder

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.engine.kv.cache import Policy
 from cortexlite.worker.engine.kv.checkpoints import Archive
 from cortexlite.worker.engine.sampling.sampler import Sampler

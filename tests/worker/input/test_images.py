@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
-from cortexlite.jobs import Image
+from cortexlite.ipc.jobs import Image
 from cortexlite.worker.input.images import decode, file_of
 from tests.kit.pictures import encoded, plain, saved, word
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Message, Tool, ToolCall
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Chat, Message, Tool, ToolCall
 from cortexlite.worker.input.template import ChatTemplate
 
 CITY = {"type": "string", "description": "Where"}

@@ -1,7 +1,7 @@
 import pytest
 
-from cortexlite.errors import InvalidInput
-from cortexlite.jobs import Chat, Message
+from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.jobs import Chat, Message
 from cortexlite.worker.input.template import ChatTemplate
 
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.kernels import check, library
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.graph import Graph, type_id

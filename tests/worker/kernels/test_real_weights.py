@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cortexlite.home import home
-from cortexlite.jobs import Load
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.engine.sampling.sampler import log_softmax
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import MAX_OUTPUTS, Context, Run

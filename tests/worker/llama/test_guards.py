@@ -2,7 +2,7 @@
 
 import pytest
 
-from cortexlite.jobs import Load
+from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.context import Context, Run
 from cortexlite.worker.llama.model import LlamaModel
 from tests.kit import tiny

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from cortexlite.errors import NoSpace
-from cortexlite.jobs import Device
+from cortexlite.ipc.errors import NoSpace
+from cortexlite.ipc.loading import Device
 from cortexlite.models import model as store
 from cortexlite.pool.sizing import LoadOptions, describe_load
 from cortexlite.worker.llama.backend import listening

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from cortexlite.jobs import Chat, Constraint, Message, Tool, ToolCall
+from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool, ToolCall
 from cortexlite.worker.input.template import ChatTemplate
 from tests.kit import tiny
 from tests.kit.server import ROOT

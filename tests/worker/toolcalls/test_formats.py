@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cortexlite.jobs import Chat, Constraint, Message, Tool, ToolCall
+from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool, ToolCall
 from cortexlite.worker.constraints.matcher import GrammarCompiler
 from cortexlite.worker.input.chat import ChatEncoder
 from cortexlite.worker.llama.model import LlamaModel

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 
 Tensor = NDArray[np.float32]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 from gguf import GGMLQuantizationType as TensorType
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.gguf.convert import bert, idefics, llama, lora
 from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
 from cortexlite.models.gguf.header import Header

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from cortexlite.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, Entry
 from cortexlite.worker.engine.kv.keys import Keys
 

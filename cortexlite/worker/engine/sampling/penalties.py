@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.jobs import Sampling
 
 Floats = NDArray[np.float32]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.engine.sampling.penalties import Penalties
 
 Floats = NDArray[np.float32]

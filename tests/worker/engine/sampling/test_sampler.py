@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cortexlite.errors import ModelFailure
-from cortexlite.jobs import Sampling
+from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.engine.sampling.sampler import Sampler, largest, log_softmax, split_seed
 
 LOGITS = (2.5 * np.random.default_rng(0).normal(size=700)).astype(np.float32)

@@ -1,23 +1,15 @@
-"""All that crosses the pipe between the server and a worker: jobs one way, events the other.
-
-Each message is one line of JSON. Nothing here belongs to an API dialect.
-"""
+"""The jobs that the server sends to a worker. Nothing here belongs to an API dialect."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert, field, structs
 
-from cortexlite import limits
-from cortexlite.errors import KINDS, CortexliteError
+from cortexlite.ipc import limits
+from cortexlite.ipc.loading import Companion
 
 UNLIMITED = 2**31  # as `max_tokens`, where None leaves it to the catalog
 
-Task = Literal["generation", "embedding", "rerank"]
-KVType = Literal["f16", "q8_0", "q4_0"]
-Kernels = Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512"]
-Part = Literal["content", "reasoning", "call", "arguments"]
-FinishReason = Literal["stop", "length", "tool_calls"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Window = Annotated[int, Meta(ge=-1)]  # of the latest tokens. -1 is all of them.
@@ -120,70 +112,6 @@ class Chat(Struct):
         return [image for message in self.messages for image in message.images]
 
 
-class Sizes(Struct):
-    """Bytes of weights."""
-
-    total: int = 0
-    layers: list[int] = []
-    experts: list[int] = []  # the part of each layer that is a mixture's experts
-    output: int = 0
-
-
-class Companion(Struct, frozen=True):
-    """A projector, a draft model or an adapter."""
-
-    path: str
-    size: int
-    identity: str  # changes whenever its files do
-
-
-class Profile(Struct, tag=True, kw_only=True):
-    """What a model costs and where it goes. The pool, `show` and the scheduler all go by it."""
-
-    max_length: int  # of one sequence
-    cells: int  # in the KV cache, which all sequences share
-    slots: int  # sequences that the cache can hold
-    recurrent: bool  # a slot has a state that cannot be cut short
-    window: int
-    own_windows: bool  # the cache has room for each slot's sliding window, and no more
-    state_bytes: int  # of one slot's state or window
-    gpu_layers: int
-    cpu_experts: list[int]  # offloaded layers whose experts stay behind
-    memory: int  # bytes on all devices
-    gpu_memory: int
-    budget: int  # for all models
-    reason: str
-
-
-class Load(Struct, tag=True, kw_only=True):
-    """A worker answers with a `Profile`. Given that back in a second one, it loads the model."""
-
-    path: str
-    task: Task
-    context: int
-    threads: int
-    name: str = ""
-    profile: Profile | None = None
-    fixed_context: bool = False  # someone asked for it, so it does not shrink to fit
-    cells: int = 0  # if more than the context
-    gpu_layers: int | None = None  # None: as many as fit
-    budget: int = 0
-    budget_adds_gpus: bool = False
-    kv_type: KVType = "f16"
-    speculate: bool = True
-    kernels: Kernels = "auto"
-    weights: dict[int, int] = {}  # how many have each ggml type
-    sizes: Sizes = field(default_factory=Sizes)
-    cache_memory: int = 0  # bytes for checkpoints, and for prefixes that have lost their cells
-    cache_dir: str | None = None
-    cache_dir_size: int = 0
-    identity: str = ""  # changes whenever the model's files do
-    projector: Companion | None = None
-    needs_projector: bool = False  # it was asked for, so a bad one fails the load
-    blindness: str = ""  # why there is no projector
-    draft: Companion | None = None
-
-
 class Persona(Struct, kw_only=True):
     """What is particular to one of the names that a worker's model answers to."""
 
@@ -196,12 +124,6 @@ class Persona(Struct, kw_only=True):
     variables: dict[str, Any] = {}
     adapter: Companion | None = None
     scale: float = 1.0
-
-
-class Probe(Struct, tag=True):
-    """In place of `Load`: report the build and its devices, and exit."""
-
-    kernels: Kernels = "auto"
 
 
 class Generate(Struct, tag=True, kw_only=True):
@@ -270,155 +192,3 @@ class Order(Struct, array_like=True):
     id: int
     job: Job | Cancel
     persona: Persona = field(default_factory=Persona)
-
-
-class Candidate(Struct, array_like=True, gc=False):
-    piece: bytes
-    logprob: float
-
-
-class TokenLogprob(Struct, array_like=True, gc=False):
-    piece: bytes
-    logprob: float | None  # None for a prompt's first token
-    top: list[Candidate]
-    offset: int  # in characters, from the start of the prompt
-
-
-class Accepted(Struct, tag=True):
-    prompt_tokens: int
-    warnings: list[str] = []  # for the log
-
-
-class Failed(Struct, tag=True):
-    kind: str
-    message: str
-    param: str | None = None
-    code: str | None = None
-
-    @classmethod
-    def of(cls, error: CortexliteError) -> "Failed":
-        return cls(type(error).__name__, error.message, error.param, error.code)
-
-    def error(self) -> CortexliteError:
-        return KINDS[self.kind](self.message, self.param, self.code)
-
-
-class Echo(Struct, tag=True):
-    """A prompt's own text. It comes before any delta of that prompt's choices."""
-
-    prompt: int
-    text: str
-    logprobs: list[TokenLogprob] = []
-
-
-class RankedToken(Struct, array_like=True, gc=False):
-    token: int
-    piece: bytes
-    logprob: float
-    rank: int
-
-
-class PromptScores(Struct, tag=True):
-    """For each token of a prompt after the first: that token, and then the likeliest ones."""
-
-    prompt: int
-    positions: list[list[RankedToken]]
-
-
-class Started(Struct, tag=True):
-    """The first choice's prompt is decoded."""
-
-    cached_tokens: int
-
-
-class Delta(Struct, tag=True):
-    """A piece of one choice. A `call` part opens a tool call, and its text is the tool's name."""
-
-    choice: int
-    part: Part
-    text: str
-    logprobs: list[TokenLogprob] = []
-
-
-class Finished(Struct, tag=True):
-    choice: int
-    reason: FinishReason
-    tokens: int
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0
-    logprob: float = 0.0  # of all its tokens together, if the job asked for log-probabilities
-    stop: str | None = None  # the stop string that ended it
-    prefill_seconds: float = 0.0
-    decode_seconds: float = 0.0
-    ids: list[int] | None = None
-
-
-class Vector(Struct, tag=True):
-    index: int
-    data: bytes  # little-endian float32
-
-
-class Score(Struct, tag=True):
-    index: int
-    logit: float
-
-
-class Tokens(Struct, tag=True):
-    ids: list[int]
-    pieces: list[bytes] | None = None
-
-
-class Text(Struct, tag=True):
-    text: str
-
-
-class Done(Struct, tag=True):
-    pass
-
-
-# A job's first event is Accepted or Failed, and its last is Done or Failed.
-_Generated = Echo | PromptScores | Started | Delta | Finished
-Event = Accepted | Failed | _Generated | Vector | Score | Tokens | Text | Done
-
-
-class Stats(Struct, array_like=True):
-    running: int = 0
-    waiting: int = 0
-    cells_used: int = 0
-    drafted: int = 0
-    drafts_accepted: int = 0
-
-
-class Frame(Struct, array_like=True):
-    """The events of one step or a few, each beside its job's id."""
-
-    events: list[tuple[int, Event]]
-    stats: Stats | None = None
-
-
-class Device(Struct):
-    name: str
-    description: str
-    free: int
-    total: int
-    own_memory: bool
-    integrated: bool = False
-
-
-class Build(Struct, tag=True):
-    features: str
-    gpus: list[Device]
-    kernels: str
-    fallback: str | None  # why our kernels do not run, when nobody turned them off
-
-
-class Ready(Struct, tag=True):
-    device: str
-    context: int
-    tokenizer: dict[str, str | None]
-    kernels: str
-    fallback: str | None
-    slots: int
-
-
-Greeting = Profile | Ready | Build | Failed
