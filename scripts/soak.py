@@ -20,7 +20,7 @@ import typer
 
 import cortexlite
 from tests.kit import tiny
-from tests.kit.pictures import parts, plain
+from tests.kit.images import parts, plain
 from tests.kit.server import user
 
 SCHEMA = {"properties": {"fine": {"type": "boolean"}}, "required": ["fine"], "type": "object"}

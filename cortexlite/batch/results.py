@@ -11,7 +11,7 @@ from typing import Self
 import msgspec
 from filelock import FileLock, Timeout
 
-from cortexlite.batch.source import Request, Source
+from cortexlite.batch.input_file import InputFile, Request
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NoSpace
 
@@ -36,7 +36,7 @@ class _Result(msgspec.Struct):
 
 
 class Results:
-    def __init__(self, path: Path, source: Source) -> None:
+    def __init__(self, path: Path, source: InputFile) -> None:
         self.count = self.failures = 0
         self._size = 0  # of its whole lines
         self._path = path

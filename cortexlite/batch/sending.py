@@ -6,8 +6,8 @@ from collections.abc import Callable
 import httpx2
 import msgspec
 
+from cortexlite.batch.input_file import InputFile, Request
 from cortexlite.batch.results import Results
-from cortexlite.batch.source import Request, Source
 from cortexlite.ipc.errors import CortexliteError, Unavailable
 from cortexlite.local_http import PLAIN_HTTP
 
@@ -24,7 +24,7 @@ class _Body(msgspec.Struct):
 
 
 async def send_all(
-    url: str, key: str | None, source: Source, results: Results, advance: Callable[[int], None]
+    url: str, key: str | None, source: InputFile, results: Results, advance: Callable[[int], None]
 ) -> None:
     requests = source.remaining()
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}

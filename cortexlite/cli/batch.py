@@ -64,12 +64,12 @@ def batch(
     import asyncio
     import secrets
 
+    from cortexlite.batch.input_file import InputFile
     from cortexlite.batch.results import Results
     from cortexlite.batch.sending import send_all
-    from cortexlite.batch.source import Source
     from cortexlite.cli.output import batch_progress
 
-    with Source(requests) as source, Results(output, source) as results, ExitStack() as stack:
+    with InputFile(requests) as source, Results(output, source) as results, ExitStack() as stack:
         if results.count:
             say(f"{results.count} of {source.count} requests were done before.")
         remote, flags = Remote(host, port, api_key), [*loading_flags(invocation).values()]

@@ -79,9 +79,9 @@ def run(
 
     A running server that has the model is used, unless a flag here says how to load it.
     """
+    from cortexlite.cli.chat.client import ChatClient
     from cortexlite.cli.chat.commands import converse
-    from cortexlite.cli.chat.conversation import Conversation, output_schema
-    from cortexlite.cli.chat.link import Link
+    from cortexlite.cli.chat.session import ChatSession, output_schema
 
     piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     typed = " ".join(prompt or [])
@@ -92,9 +92,9 @@ def run(
     if output_format:
         settings["response_format"] = output_schema(output_format)
     remote = Remote(host, port, api_key)
-    with Link(catalog or [], models_dir or [], loading_flags(invocation), remote) as link:
-        link.open(model)
-        conversation = Conversation(link, system, settings, verbose=verbose)
+    with ChatClient(catalog or [], models_dir or [], loading_flags(invocation), remote) as client:
+        client.open(model)
+        conversation = ChatSession(client, system, settings, verbose=verbose)
         conversation.attach(image or [])
         if typed or piped.strip():
             conversation.ask(typed, piped.strip())

@@ -112,7 +112,7 @@ class Chat(Struct):
         return [image for message in self.messages for image in message.images]
 
 
-class Persona(Struct, kw_only=True):
+class ModelSettings(Struct, kw_only=True):
     """What is particular to one of the names that a worker's model answers to."""
 
     template: str | None = None
@@ -191,4 +191,4 @@ Job = Generate | Embed | Rerank | Tokenize | Detokenize
 class Order(Struct, array_like=True):
     id: int
     job: Job | Cancel
-    persona: Persona = field(default_factory=Persona)
+    settings: ModelSettings = field(default_factory=ModelSettings)

@@ -71,7 +71,7 @@ class Load(Struct, tag=True, kw_only=True):
     identity: str = ""  # changes whenever the model's files do
     projector: Companion | None = None
     needs_projector: bool = False  # it was asked for, so a bad one fails the load
-    blindness: str = ""  # why there is no projector
+    why_no_vision: str = ""  # why there is no projector
     draft: Companion | None = None
 
 

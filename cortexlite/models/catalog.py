@@ -27,7 +27,7 @@ LOADING_KEYS = ("context", "gpu_layers", "kv_cache", "idle_timeout", "projector"
 _OWN_KEYS = ("source", "base", "description", "aliases", "download_gb")  # never inherited
 
 
-class Entry(Struct):
+class CatalogEntry(Struct):
     source: str = ""
     description: str = ""
     context: Annotated[int, Meta(ge=2)] | None = None
@@ -63,11 +63,11 @@ class Entry(Struct):
         return {key: value for key in LOADING_KEYS if (value := getattr(self, key)) is not None}
 
     @property
-    def settings(self) -> "Entry":
+    def settings(self) -> "CatalogEntry":
         """All that changes how the model loads or answers."""
-        return Entry().over(self)
+        return CatalogEntry().over(self)
 
-    def over(self, other: "Entry") -> "Entry":
+    def over(self, other: "CatalogEntry") -> "CatalogEntry":
         """This entry, with the settings that it leaves out taken from `other`."""
         taken = {
             key: getattr(other, key)
@@ -82,7 +82,7 @@ def catalog_files(extra: Iterable[Path]) -> list[Path]:
     return [added.RECORD.path, home() / "models.toml", *extra]
 
 
-def load_catalog(extra: Iterable[Path] = ()) -> dict[str, Entry]:
+def load_catalog(extra: Iterable[Path] = ()) -> dict[str, CatalogEntry]:
     """The built-in catalog, added files, the user's own, then `extra`. Later amends earlier."""
     packaged = _PACKAGE / "models.toml"  # in a checkout it lies beside the package
     built_in = packaged if packaged.exists() else _PACKAGE.parent / "models.toml"
@@ -90,7 +90,7 @@ def load_catalog(extra: Iterable[Path] = ()) -> dict[str, Entry]:
     sources = [(built_in, _tables(built_in))]
     sources += [(added_file, {name: {"source": file} for name, file in added.read().items()})]
     sources += [(path, _tables(path)) for path in [own] * own.exists() + extra]
-    catalog: dict[str, Entry] = {}
+    catalog: dict[str, CatalogEntry] = {}
     spellings: dict[str, str] = {}
     defined: dict[str, Path] = {}
     for path, tables in sources:
@@ -122,7 +122,7 @@ def load_catalog(extra: Iterable[Path] = ()) -> dict[str, Entry]:
     return catalog
 
 
-def linked(name: str, entry: Entry, names: dict[str, str]) -> str | None:
+def linked(name: str, entry: CatalogEntry, names: dict[str, str]) -> str | None:
     """The other entry that this one is made from. A `source` that could be a repo is that repo."""
     other = None if HubReference.parse(entry.source) else names.get(entry.origin.lower())
     return None if other == name else other
@@ -168,21 +168,23 @@ def _tables(path: Path) -> dict[str, Any]:
     return models
 
 
-def _entry(path: Path, name: str, table: dict[str, Any], earlier: Entry | None) -> Entry:
+def _entry(
+    path: Path, name: str, table: dict[str, Any], earlier: CatalogEntry | None
+) -> CatalogEntry:
     where = f"[models.{name}]"
     for key, value in table.items():
         if (
             isinstance(value, dict)
             and ("source" in value or "base" in value or key[:1].isdigit())
-            and key not in Entry.__struct_fields__
+            and key not in CatalogEntry.__struct_fields__
         ):
             raise InvalidInput(f'{path}: a name with a dot needs quotes: [models."{name}.{key}"].')
-    _check_keys(path, where, table, Entry.__struct_fields__)
+    _check_keys(path, where, table, CatalogEntry.__struct_fields__)
     if isinstance(table.get("sampling"), dict):
         _check_keys(path, f"{where}'s sampling", table["sampling"], Sampling.__struct_fields__)
     inherited = structs.asdict(earlier) if earlier and not table.keys() & {"source", "base"} else {}
     try:
-        entry = msgspec.convert(inherited | table, Entry)
+        entry = msgspec.convert(inherited | table, CatalogEntry)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{path}: in {where}: {str(error).replace('$.', '')}.") from None
     if inherited:

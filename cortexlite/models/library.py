@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, did_you_mean
 from cortexlite.models import added, sources
-from cortexlite.models.catalog import Entry, catalog_files, linked, load_catalog
+from cortexlite.models.catalog import CatalogEntry, catalog_files, linked, load_catalog
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.inventory.other_apps import borrowed
 from cortexlite.models.model import Model
@@ -62,7 +62,7 @@ def same_model(model: Model, others: Iterable[Model]) -> Model | None:
     """One with the same files, and with every setting that this one has."""
     for other in others:
         same_files = (other.real_files, other.adapter) == (model.real_files, model.adapter)
-        if same_files and model.entry.settings in (Entry(), other.entry.settings):
+        if same_files and model.entry.settings in (CatalogEntry(), other.entry.settings):
             return other
     return None
 
@@ -141,7 +141,7 @@ class Library:
             return self._named(given, here)
         model = sources.from_hub(reference, here, report)
         aliases = (model.name, *model.aliases)
-        return replace(model, name=reference.repo, entry=Entry(given), aliases=aliases)
+        return replace(model, name=reference.repo, entry=CatalogEntry(given), aliases=aliases)
 
     def as_listed(self, model: Model) -> Model:
         """A repo's model under its catalog name, if it has one."""
@@ -150,7 +150,7 @@ class Library:
             return listed
         return model
 
-    def derive(self, name: str, entry: Entry, base: Model, report: Report | None) -> Model:
+    def derive(self, name: str, entry: CatalogEntry, base: Model, report: Report | None) -> Model:
         """The model that an entry makes of one that has a name of its own."""
         inherited = entry.over(base.entry)
         model = replace(base, name=name, entry=inherited, aliases=tuple(entry.aliases), base=base)
@@ -197,7 +197,7 @@ class Library:
     def _stamp(self) -> list[str]:
         return [identity(file) if file.exists() else "" for file in catalog_files(self._catalogs)]
 
-    def _adopt(self, catalog: dict[str, Entry]) -> None:
+    def _adopt(self, catalog: dict[str, CatalogEntry]) -> None:
         self.catalog = catalog
         self._names = {n.lower(): name for name, e in catalog.items() for n in (name, *e.aliases)}
 
@@ -213,7 +213,9 @@ class Library:
             model = self.derive(name, entry, base, report)
         elif entry.base:
             base = self._base(entry.base, here, report, drafts)
-            bare = replace(base, entry=Entry(**base.entry.loading))  # it was not asked for by name
+            bare = replace(
+                base, entry=CatalogEntry(**base.entry.loading)
+            )  # it was not asked for by name
             model = replace(self.derive(name, entry, base if base.app else bare, report), base=base)
         elif (found := self._source(entry.source, here, report)).app:
             model = self.derive(name, entry, found, report)

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from cortexlite.ipc.errors import ModelFailure
-from cortexlite.ipc.jobs import Persona, Sampling
+from cortexlite.ipc.jobs import ModelSettings, Sampling
 from cortexlite.ipc.loading import Sizes
-from cortexlite.models.catalog import Entry
+from cortexlite.models.catalog import CatalogEntry
 from cortexlite.models.gguf.companions import (
     check_adapter,
     check_projector,
@@ -33,7 +33,7 @@ _THINKING = re.compile(
 class Model:
     name: str
     files: tuple[Path, ...]
-    entry: Entry = field(default_factory=Entry)
+    entry: CatalogEntry = field(default_factory=CatalogEntry)
     aliases: tuple[str, ...] = ()
     repo: str | None = None
     app: str | None = None  # the other program that owns its files
@@ -130,13 +130,13 @@ class Model:
             return False
 
     @property
-    def persona(self) -> Persona:
+    def settings(self) -> ModelSettings:
         entry, adapter = self.entry, companion(self.adapter) if self.adapter else None
         if adapter:
             if self.header.task != "generation":
                 raise ModelFailure(f"{self.name} has an adapter, and its base generates no text.")
             check_adapter(adapter, self.files, self.identity)
-        return Persona(
+        return ModelSettings(
             template=entry.template,
             system=entry.system,
             stops=entry.stops,

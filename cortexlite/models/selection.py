@@ -9,7 +9,7 @@ from msgspec import structs
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.models import sources
-from cortexlite.models.catalog import Entry, located
+from cortexlite.models.catalog import CatalogEntry, located
 from cortexlite.models.library import Library, apart, same_model
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
@@ -91,7 +91,9 @@ class Selection:
             bases = writers
         if len(bases) != 1:
             raise InvalidInput(f"--adapter {found[1]} needs one base. Add ',base=MODEL' to it.")
-        entry = Entry(base=bases[0].name, adapter=located(found[2], Path()), scale=float(scale))
+        entry = CatalogEntry(
+            base=bases[0].name, adapter=located(found[2], Path()), scale=float(scale)
+        )
         return self.library.derive(found[1], entry, bases[0], report)
 
 

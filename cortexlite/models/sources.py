@@ -51,7 +51,7 @@ def from_hub(reference: HubReference, here: list[Model], report: Report | None) 
         return model
     if not report:
         raise NotFound(f"{reference.repo} has not been pulled.", "model", "model_not_found")
-    from cortexlite.models.install.pull import pull
+    from cortexlite.models.install.pull import pull  # huggingface-hub is slow to import
 
     if model and cleanup.converted(model.files[0]):
         reference = replace(reference, quant=model.files[0].stem)

@@ -82,8 +82,8 @@ class Pool:
 
         `keep_alive` is how long the model may then idle, in seconds. `size` is the request's.
         """
-        persona, resident = model.persona, self._join(model)
-        if (own := persona.adapter) and resident.adapters.get(own.path, own) != own:
+        settings, resident = model.settings, self._join(model)
+        if (own := settings.adapter) and resident.adapters.get(own.path, own) != own:
             resident.retire()  # only its exit frees the adapter that this one replaces
             resident = self._join(model)
         sequences = len(job.prompts) * job.choices if isinstance(job, Generate) else 1
@@ -97,9 +97,9 @@ class Pool:
             began = time.monotonic()
             await resident.wait_until_ready(size)
             assert resident.worker
-            if persona.adapter:
-                resident.adapters[persona.adapter.path] = persona.adapter
-            with resident.worker.submit(job, persona) as stream:
+            if settings.adapter:
+                resident.adapters[settings.adapter.path] = settings.adapter
+            with resident.worker.submit(job, settings) as stream:
                 stream.on_end = use.close  # a client that reads slowly must not hold the model
                 stream.load_seconds = time.monotonic() - began
                 await stream.accepted()
@@ -116,7 +116,7 @@ class Pool:
         keep_alive: float | None = None,
     ) -> Ready:
         """Load a model. New settings hold for its later loads too, if this one succeeds."""
-        _, model = model.persona, model.host  # an adapter for another base fails here
+        _, model = model.settings, model.host  # an adapter for another base fails here
         before = self._options_for(model)
         options = replace(
             before,

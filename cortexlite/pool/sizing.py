@@ -39,13 +39,13 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
     if model.lacks:
         raise ModelFailure(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
     layers = entry.gpu_layers if options.gpu_layers is None else options.gpu_layers
-    projector, blindness = None, ""
+    projector, why_no_vision = None, ""
     try:
         projector = model.projector
     except ModelFailure as error:
         if entry.projector:
             raise
-        blindness = error.message
+        why_no_vision = error.message
     if model.draft and (header.task, model.draft.header.task) != ("generation", "generation"):
         raise ModelFailure(
             f"{model.draft.name} cannot draft for {model.name}: both must generate text."
@@ -71,7 +71,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         identity=model.identity,
         projector=companion(projector) if projector else None,
         needs_projector=bool(entry.projector),
-        blindness=blindness,
+        why_no_vision=why_no_vision,
         draft=companion(*model.draft.files) if model.draft and options.speculate else None,
     )
 

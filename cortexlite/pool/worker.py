@@ -13,7 +13,7 @@ import psutil
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Stats
-from cortexlite.ipc.jobs import Cancel, Job, Order, Persona
+from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
 from cortexlite.ipc.loading import Build, Greeting, Kernels, Load, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
 from cortexlite.sidecar import own_command
@@ -102,12 +102,12 @@ class Worker:
         self.kill(await self._crash())
 
     @contextmanager
-    def submit(self, job: Job, persona: Persona) -> Iterator[JobStream]:
+    def submit(self, job: Job, settings: ModelSettings) -> Iterator[JobStream]:
         """Run a job. Leaving the block early cancels it."""
         if self.failure:
             raise self.failure
         job_id, stream = next(self._ids), JobStream()
-        line = msgspec.json.encode(Order(job_id, job, persona)) + b"\n"
+        line = msgspec.json.encode(Order(job_id, job, settings)) + b"\n"
         # A little is kept for small requests, so that large ones cannot shut them out.
         room = self.queue_limit + limits.BODY_BYTES * (len(line) <= limits.SMALL_BYTES)
         if self._queued_bytes and self._queued_bytes + len(line) > room:

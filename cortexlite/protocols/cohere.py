@@ -11,7 +11,7 @@ from cortexlite.ipc.jobs import Rerank
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.embeddings import InputUsage
 from cortexlite.protocols.openai.options import TokenCount
-from cortexlite.protocols.reply import Fold, new_id
+from cortexlite.protocols.reply import Accumulator, new_id
 
 
 class Document(Struct):
@@ -51,9 +51,9 @@ class Ranking(Struct):
     usage: InputUsage
 
 
-def ranking(request: RerankRequest, model: str, fold: Fold) -> Ranking:
+def ranking(request: RerankRequest, model: str, accumulator: Accumulator) -> Ranking:
     texts = request.texts
-    scores = [score for score in fold.others if isinstance(score, Score)]
+    scores = [score for score in accumulator.others if isinstance(score, Score)]
     results = [
         Ranked(
             score.index,
@@ -63,5 +63,5 @@ def ranking(request: RerankRequest, model: str, fold: Fold) -> Ranking:
         )
         for score in sorted(scores, key=lambda score: (-score.logit, score.index))[: request.top_n]
     ]
-    usage = InputUsage(fold.prompt_tokens, fold.prompt_tokens)
+    usage = InputUsage(accumulator.prompt_tokens, accumulator.prompt_tokens)
     return Ranking(new_id("rerank-"), model, results, usage)

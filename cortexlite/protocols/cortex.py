@@ -46,7 +46,7 @@ class PullRequest(ModelRequest):
     background: bool | None = None
 
 
-class Offer(Struct):
+class PullableModel(Struct):
     id: str
     description: str
     download_size: int | None  # roughly
@@ -62,7 +62,7 @@ class PullState(Struct):
 
 class LibraryState(Struct):
     home: str  # a digest, by which a command can tell that it has the same library
-    catalog: list[Offer]  # what is not served yet
+    catalog: list[PullableModel]  # what is not served yet
     catalog_problem: str | None
     pulls: list[PullState]
 

@@ -15,7 +15,7 @@ from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
-from cortexlite.protocols.reply import Fold, sse, whole_parts
+from cortexlite.protocols.reply import Accumulator, sse, whole_parts
 from cortexlite.protocols.timings import timings
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
@@ -63,28 +63,31 @@ class InfillReply:
         self._fields = request.response_fields
         self._model = model
 
-    def body(self, fold: Fold) -> object:
+    def body(self, accumulator: Accumulator) -> object:
         results = [
-            self._result(fold, end, whole_parts(fold.deltas(index))[0])
-            for index, end in sorted(fold.finished.items())
+            self._result(accumulator, end, whole_parts(accumulator.deltas(index))[0])
+            for index, end in sorted(accumulator.finished.items())
         ]
         return results if len(results) > 1 else results[0]
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
         return iter(())
 
     def chunks(self, event: Event) -> Iterator[bytes]:
         if isinstance(event, Delta):
             yield sse({"index": event.choice, "content": event.text, "stop": False})
 
-    def closing(self, fold: Fold) -> Iterator[bytes]:
-        return (sse(self._result(fold, end, "")) for _, end in sorted(fold.finished.items()))
+    def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
+        return (
+            sse(self._result(accumulator, end, ""))
+            for _, end in sorted(accumulator.finished.items())
+        )
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
         yield OPENAI.failure(error)
 
-    def _result(self, fold: Fold, end: Finished, content: str) -> dict[str, Any]:
-        timed = msgspec.structs.asdict(timings(fold))
+    def _result(self, accumulator: Accumulator, end: Finished, content: str) -> dict[str, Any]:
+        timed = msgspec.structs.asdict(timings(accumulator))
         result = {
             "index": end.choice,
             "content": content,
@@ -93,9 +96,9 @@ class InfillReply:
             "stop_type": "word" if end.stop else "limit" if end.reason == "length" else "eos",
             "stopping_word": end.stop or "",
             "truncated": False,
-            "tokens_evaluated": fold.prompt_tokens,
+            "tokens_evaluated": accumulator.prompt_tokens,
             "tokens_predicted": end.tokens,
-            "tokens_cached": fold.prompt_tokens + max(end.tokens - 1, 0),  # now, not before
+            "tokens_cached": accumulator.prompt_tokens + max(end.tokens - 1, 0),  # now, not before
             "timings": timed,
         }
         if not self._fields:

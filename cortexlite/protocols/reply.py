@@ -1,4 +1,4 @@
-"""What a dialect provides to the one generation path, and the fold that all of them share."""
+"""What a dialect provides to the one generation path, and the accumulator of a reply."""
 
 import math
 import secrets
@@ -19,15 +19,15 @@ _ENTRY_BYTES = 64  # of a token with its log-probability
 class Reply(Protocol):
     """Two views of one job's events. Only one of them is used for a request."""
 
-    def body(self, fold: "Fold") -> object:
+    def body(self, accumulator: "Accumulator") -> object:
         """The blocking reply."""
 
-    def opening(self, fold: "Fold") -> Iterable[bytes]:
+    def opening(self, accumulator: "Accumulator") -> Iterable[bytes]:
         """The stream's first events."""
 
     def chunks(self, event: Event) -> Iterable[bytes]: ...
 
-    def closing(self, fold: "Fold") -> Iterable[bytes]: ...
+    def closing(self, accumulator: "Accumulator") -> Iterable[bytes]: ...
 
     def failure(self, error: CortexliteError) -> Iterable[bytes]:
         """The end of a stream that has failed."""
@@ -74,7 +74,7 @@ def whole_parts(deltas: list[Delta]) -> tuple[str, str, list[tuple[str, str]]]:
     return content, reasoning, [(name, "".join(pieces)) for name, pieces in calls]
 
 
-class Fold:
+class Accumulator:
     """A job's events, added up. A stream keeps only the counts."""
 
     def __init__(self, prompt_tokens: int, choices_per_prompt: int, *, keep_text: bool) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from cortexlite.protocols.reply import Fold
+from cortexlite.protocols.reply import Accumulator
 
 
 class Timings(Struct):
@@ -17,10 +17,12 @@ class Timings(Struct):
     predicted_per_second: float
 
 
-def timings(fold: Fold) -> Timings:
-    prefill = _rates(fold.prompt_tokens - fold.cached_tokens, fold.prefill_seconds)
-    decode = _rates(fold.completion_tokens, fold.decode_seconds)
-    return Timings(fold.cached_tokens, *prefill, *decode)
+def timings(accumulator: Accumulator) -> Timings:
+    prefill = _rates(
+        accumulator.prompt_tokens - accumulator.cached_tokens, accumulator.prefill_seconds
+    )
+    decode = _rates(accumulator.completion_tokens, accumulator.decode_seconds)
+    return Timings(accumulator.cached_tokens, *prefill, *decode)
 
 
 def _rates(tokens: int, seconds: float) -> tuple[int, float, float, float]:

@@ -9,7 +9,7 @@ from cortexlite.ipc.events import Tokens
 from cortexlite.ipc.jobs import Tokenize
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.chat import set_ending
-from cortexlite.protocols.openai.conversation import Messages, to_messages
+from cortexlite.protocols.openai.messages import Messages, to_messages
 from cortexlite.protocols.openai.tools import Tools, to_chat
 
 

@@ -14,7 +14,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, Overloaded, TooSlow, Unauthorized, Unavailable
 from cortexlite.protocols.decoding import decode
 from cortexlite.protocols.dialect import Dialect, status_of
-from cortexlite.protocols.reply import Fold
+from cortexlite.protocols.reply import Accumulator
 from cortexlite.server.service import Service
 
 _T = TypeVar("_T")
@@ -48,7 +48,7 @@ class Exchange:
         self.status: int | None = None
         self.complete = False
         self.model = ""
-        self.fold: Fold | None = None
+        self.accumulator: Accumulator | None = None
         self._send = send
 
     async def read(self, kind: type[_T]) -> _T:
@@ -96,7 +96,9 @@ class Exchange:
         self.failure = error
 
     async def answer(self, body: object, status: int = 200) -> None:
-        data = await off_loop(self.fold.size if self.fold else 0, msgspec.json.encode, body)
+        data = await off_loop(
+            self.accumulator.size if self.accumulator else 0, msgspec.json.encode, body
+        )
         await self.start(
             status, {"content-type": "application/json", "content-length": str(len(data))}
         )

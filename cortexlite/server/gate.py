@@ -108,13 +108,13 @@ class Gate:
         if model := exchange.model or exchange.asked:
             fields["model"] = model
         if exchange.model:
-            self._service.metrics.count_request(exchange.model, status, exchange.fold)
-        if fold := exchange.fold:
-            fields["prompt_tokens"] = fold.prompt_tokens
-            fields["cached_tokens"] = fold.cached_tokens
-            fields["completion_tokens"] = fold.completion_tokens
-            if fold.finished:
-                rates = (round(rate, 1) for rate in fold.rates)
+            self._service.metrics.count_request(exchange.model, status, exchange.accumulator)
+        if accumulator := exchange.accumulator:
+            fields["prompt_tokens"] = accumulator.prompt_tokens
+            fields["cached_tokens"] = accumulator.cached_tokens
+            fields["completion_tokens"] = accumulator.completion_tokens
+            if accumulator.finished:
+                rates = (round(rate, 1) for rate in accumulator.rates)
                 fields["prompt_per_second"], fields["completion_per_second"] = rates
         if exchange.failure:
             fields["reason"] = reason_of(exchange.failure)

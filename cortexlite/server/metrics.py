@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from cortexlite.pool.pool import Pool
-from cortexlite.protocols.reply import Fold
+from cortexlite.protocols.reply import Accumulator
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _FROM_WORKERS = {
@@ -38,14 +38,14 @@ class Metrics(Collector):
             registry=self._registry,
         )
 
-    def count_request(self, model: str, status: int, fold: Fold | None) -> None:
+    def count_request(self, model: str, status: int, accumulator: Accumulator | None) -> None:
         self._requests.labels(model, status).inc()
-        if fold:
-            self._prompt.labels(model).inc(fold.prompt_tokens)
-            self._cached.labels(model).inc(fold.cached_tokens)
-            self._completion.labels(model).inc(fold.completion_tokens)
-            self._reading.labels(model).inc(fold.prefill_seconds)
-            self._writing.labels(model).inc(fold.decode_seconds)
+        if accumulator:
+            self._prompt.labels(model).inc(accumulator.prompt_tokens)
+            self._cached.labels(model).inc(accumulator.cached_tokens)
+            self._completion.labels(model).inc(accumulator.completion_tokens)
+            self._reading.labels(model).inc(accumulator.prefill_seconds)
+            self._writing.labels(model).inc(accumulator.decode_seconds)
 
     def collect(self) -> Iterator[Metric]:
         residents = {resident.model.name: resident for resident in self._pool.residents}

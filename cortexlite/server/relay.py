@@ -10,17 +10,17 @@ from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Echo, Event, Started, Tokens
 from cortexlite.ipc.jobs import Chat, Generate, Job, Tokenize
 from cortexlite.models.model import Model
-from cortexlite.protocols.conversation import check_schema_size
-from cortexlite.protocols.reply import Fold, Reply, size_of
+from cortexlite.protocols.chat_checks import check_schema_size
+from cortexlite.protocols.reply import Accumulator, Reply, size_of
 from cortexlite.server.exchange import Exchange, off_loop
 
 _T = TypeVar("_T")
-Keep = Callable[[Fold], Awaitable[None]]
+Keep = Callable[[Accumulator], Awaitable[None]]
 
 
 async def fold_job(
     exchange: Exchange, model: Model, job: Job, keep_alive: float | None = None
-) -> Fold:
+) -> Accumulator:
     return await _relay(exchange, model, job, None, keep_alive)
 
 
@@ -43,33 +43,37 @@ async def generate(
     """Answer with a job's reply. `keep` runs before the client hears that it is complete."""
     check_schema_size(job)
     try:
-        fold = await _relay(exchange, model, job, reply if stream else None, keep_alive)
+        accumulator = await _relay(exchange, model, job, reply if stream else None, keep_alive)
         if keep:
-            await keep(fold)
+            await keep(accumulator)
     except CortexliteError as error:
         if exchange.status is None:
             raise
         await exchange.fail_stream(error, b"".join(reply.failure(error)))
         return
     if stream:
-        await exchange.write(await off_loop(fold.size, b"".join, reply.closing(fold)), last=True)
+        await exchange.write(
+            await off_loop(accumulator.size, b"".join, reply.closing(accumulator)), last=True
+        )
     else:
-        await exchange.answer(await off_loop(fold.size, reply.body, fold))
+        await exchange.answer(await off_loop(accumulator.size, reply.body, accumulator))
 
 
 async def _relay(
     exchange: Exchange, model: Model, job: Job, streamed: Reply | None, keep_alive: float | None
-) -> Fold:
+) -> Accumulator:
     exchange.model = model.name
     service = exchange.service
     # No header goes out before the worker accepts, so a bad prompt is a real 400 in a stream too.
     async with service.pool.run(model, job, keep_alive, exchange.size) as batches:
         choices = job.choices if isinstance(job, Generate) else 1
-        fold = exchange.fold = Fold(batches.prompt_tokens, choices, keep_text=streamed is None)
-        fold.load_seconds = batches.load_seconds
+        accumulator = exchange.accumulator = Accumulator(
+            batches.prompt_tokens, choices, keep_text=streamed is None
+        )
+        accumulator.load_seconds = batches.load_seconds
         if streamed:
             await exchange.start_stream()
-            await exchange.write(b"".join(streamed.opening(fold)))
+            await exchange.write(b"".join(streamed.opening(accumulator)))
         timed = not isinstance(job, Generate)
         async for events in kept_alive(exchange, batches) if streamed else batches:
             if not timed and not all(isinstance(event, Started) for event in events):
@@ -81,16 +85,16 @@ async def _relay(
                 size_of(event) * (choices if isinstance(event, Echo) else 1) + 100
                 for event in events
             )
-            if data := await off_loop(size, _take, events, fold, streamed):
+            if data := await off_loop(size, _take, events, accumulator, streamed):
                 await exchange.write(data)
-        fold.total_seconds = time.monotonic() - exchange.started
-        return fold
+        accumulator.total_seconds = time.monotonic() - exchange.started
+        return accumulator
 
 
-def _take(events: list[Event], fold: Fold, streamed: Reply | None) -> bytes:
+def _take(events: list[Event], accumulator: Accumulator, streamed: Reply | None) -> bytes:
     chunks: list[bytes] = []
     for event in events:
-        fold.add(event)
+        accumulator.add(event)
         chunks += streamed.chunks(event) if streamed else ()
     return b"".join(chunks)
 

@@ -6,10 +6,10 @@ from contextvars import ContextVar
 still_wanted: ContextVar[Callable[[], bool]] = ContextVar("still_wanted", default=lambda: True)
 
 
-class Unwanted(BaseException):
+class Cancelled(BaseException):
     """Not an Exception, so that no handler of bad input takes it for that."""
 
 
-def check_wanted() -> None:
+def check_cancelled() -> None:
     if not still_wanted.get()():
-        raise Unwanted
+        raise Cancelled

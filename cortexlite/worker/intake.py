@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from cortexlite.ipc import limits
 from cortexlite.ipc.events import Accepted, Done, Event
 from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Order, Tokenize
-from cortexlite.worker.cancellation import Unwanted, still_wanted
-from cortexlite.worker.input.prompts import Prompter
+from cortexlite.worker.cancellation import Cancelled, still_wanted
+from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner, failure
 
@@ -14,10 +14,12 @@ from cortexlite.worker.tasks.runner import Inbox, Runner, failure
 class Intake:
     """Each kind of order has its own lane, so that a quick one never waits for a slow one."""
 
-    def __init__(self, pipe: Pipe, runner: Runner, prompter: Prompter, inbox: Inbox) -> None:
+    def __init__(
+        self, pipe: Pipe, runner: Runner, prompt_builder: PromptBuilder, inbox: Inbox
+    ) -> None:
         self._pipe = pipe
         self._runner = runner
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
         self._inbox = inbox
         threads = {"small": 1, "large": 1, "grammar": 2, "images": 2}
         self._lanes = {lane: ThreadPoolExecutor(count) for lane, count in threads.items()}
@@ -45,23 +47,23 @@ class Intake:
         try:
             if order := pipe.orders.pop(job_id, None):
                 self._take(order)
-        except Unwanted:
+        except Cancelled:
             pass
         except Exception as error:
             pipe.send([(job_id, failure(error))])
             pipe.live.discard(job_id)
 
     def _take(self, order: Order) -> None:
-        job, pipe, prompter = order.job, self._pipe, self._prompter
+        job, pipe, prompt_builder = order.job, self._pipe, self._prompt_builder
         if isinstance(job, Tokenize | Detokenize):
             answer: Event
             if isinstance(job, Tokenize):
-                answer = prompter.tokenize(job, order.persona)
+                answer = prompt_builder.tokenize(job, order.settings)
             else:
-                answer = prompter.text(job)
+                answer = prompt_builder.text(job)
             pipe.send([(order.id, event) for event in (Accepted(0), answer, Done())])
             pipe.live.discard(order.id)
         else:
-            accepted, start = self._runner.prepare(order.id, job, order.persona)  # type: ignore[arg-type]
+            accepted, start = self._runner.prepare(order.id, job, order.settings)  # type: ignore[arg-type]
             pipe.send([(order.id, accepted)])
             self._inbox.put((order.id, start))

@@ -37,7 +37,7 @@ def main() -> None:
             while isinstance(first := pipe.read_opening(), Probe) or not first.profile:
                 pipe.write(describe_build(first) if isinstance(first, Probe) else profile(first))
             pipe.listen(lambda order: inbox.put((order.id, None)))
-            runner, prompter, ready = load_runner(
+            runner, prompt_builder, ready = load_runner(
                 first, lambda job, event: events.append((job, event))
             )
         except CortexliteError as error:
@@ -47,7 +47,9 @@ def main() -> None:
             pipe.on_close = partial(_flush, pipe, runner, inbox)
         pipe.write(ready)
         threading.stack_size(STACK_BYTES)  # for the step loop too, where grammars tokenize
-        threading.Thread(target=Intake(pipe, runner, prompter, inbox).run, daemon=True).start()
+        threading.Thread(
+            target=Intake(pipe, runner, prompt_builder, inbox).run, daemon=True
+        ).start()
         steps = threading.Thread(target=_run, args=(pipe, runner, inbox, events), daemon=True)
         steps.start()
         steps.join()

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from cortexlite.batch.source import Source
+from cortexlite.batch.input_file import InputFile
 from tests.kit.server import (
     CHAT,
     COMMAND,
@@ -106,14 +106,14 @@ def test_after_each_kind_of_interruption_every_request_has_one_line(tiny_folder,
 def test_requests_that_share_a_prefix_run_together(tmp_path):
     lines = [request(str(n), model="m", prompt=f"{n % 5} " * 200 + str(n)) for n in range(50)]
     (path := tmp_path / "in.jsonl").write_text("\n".join(lines))
-    with Source(path) as source:
+    with InputFile(path) as source:
         order = [int(found.custom_id) % 5 for found in source.remaining()]
     assert sum(a != b for a, b in pairwise(order)) == 4
 
 
 def test_a_line_with_half_an_emoji_runs_as_it_would_over_http(tmp_path):
     (path := tmp_path / "in.jsonl").write_text(request("a", model="m", prompt="cut \ud83e"))
-    with Source(path) as source:
+    with InputFile(path) as source:
         (found,) = source.remaining()
     assert json.loads(found.body) == {"model": "m", "prompt": "cut \ufffd"}
 

@@ -2,7 +2,7 @@ import pytest
 
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Sampling
-from cortexlite.models.catalog import Entry, load_catalog
+from cortexlite.models.catalog import CatalogEntry, load_catalog
 from cortexlite.models.reference import HubReference
 from tests.kit.server import ROOT
 
@@ -80,8 +80,10 @@ def test_format_1_opens_whole():
         repeat_penalty=1.1,
     )
     catalog = load_catalog([folder / "models.toml"])
-    assert catalog["a.b"] == Entry(str(folder / "m.gguf"), "Mine", 512, sampling, "{{ 1 }}", "gpt2")
-    assert catalog["hub"] == Entry("acme/repo:Q4_0")
+    assert catalog["a.b"] == CatalogEntry(
+        str(folder / "m.gguf"), "Mine", 512, sampling, "{{ 1 }}", "gpt2"
+    )
+    assert catalog["hub"] == CatalogEntry("acme/repo:Q4_0")
 
 
 def test_an_entry_may_have_the_name_of_its_repo_but_entries_may_not_form_a_loop(load):

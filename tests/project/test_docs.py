@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cortexlite.models.catalog import Entry, load_catalog
+from cortexlite.models.catalog import CatalogEntry, load_catalog
 from cortexlite.server.app import ROUTES
 from tests.kit.examples import examples
 from tests.kit.server import ROOT, cortexlite
@@ -34,7 +34,7 @@ def test_the_catalog_example_loads(tmp_path):
     (tmp_path / "models.toml").write_text(examples("docs/models.md", "toml")[0])
     assert load_catalog([tmp_path / "models.toml"])["coder"].context == 16384
     page = (ROOT / "docs/models.md").read_text("utf-8")
-    assert [key for key in Entry.__struct_fields__ if f"`{key}`" not in page] == []
+    assert [key for key in CatalogEntry.__struct_fields__ if f"`{key}`" not in page] == []
 
 
 def test_the_batch_example_runs(server, tmp_path):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.kit import tiny
-from tests.kit.pictures import encoded, parts, plain, saved, url, word
+from tests.kit.images import encoded, parts, plain, saved, url, word
 from tests.kit.server import Running, cortexlite, failure_line, user
 
 KINDS = ["qwen2vl", "llama", "gemma3", "lfm2"]

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from cortexlite.server.app import ROUTES
 from tests.kit import tiny
-from tests.kit.pictures import parts, plain, saved
+from tests.kit.images import parts, plain, saved
 from tests.kit.server import CHAT, Running
 
 expect.set_options(timeout=30_000)

@@ -19,7 +19,7 @@ from cortexlite.ipc.jobs import Constraint, Tool
 from cortexlite.models.gguf.header import role_of
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions, describe_load
-from cortexlite.protocols.ollama.models import shown
+from cortexlite.protocols.ollama.models import show_response
 from tests.kit import tiny
 from tests.worker.constraints.test_enforce import AWKWARD
 from tests.worker.toolcalls.test_families import CALLS, TOOLS, names, reply_of, speakers  # noqa: F401
@@ -86,7 +86,7 @@ def test_gguf_headers(tmp_path):
             model = Model("m", (path,))
             assert role_of(path)
             assert describe_load(model, LoadOptions(1), 10**10).context > 0
-            assert model.persona and model.capabilities and shown(model, 1)
+            assert model.settings and model.capabilities and show_response(model, 1)
         path.unlink()
 
     fuzz(attempt, 500)

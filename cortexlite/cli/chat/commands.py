@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from cortexlite.cli.chat import saved_chats
-from cortexlite.cli.chat.conversation import Conversation, image_paths, output_schema
+from cortexlite.cli.chat.session import ChatSession, image_paths, output_schema
 from cortexlite.cli.output import print_table, printable, say
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, did_you_mean
@@ -64,7 +64,7 @@ class _History:
         return line
 
 
-def converse(conversation: Conversation) -> None:
+def converse(conversation: ChatSession) -> None:
     history = _History()
     say("Send a message, or /? for help.")
     while True:
@@ -73,7 +73,7 @@ def converse(conversation: Conversation) -> None:
             first = "".join(text.split(maxsplit=1)[:1])
             if first in ("/bye", "/exit", "/quit") and not literal:
                 return
-            paths = image_paths(text) if conversation.link.sees else {}
+            paths = image_paths(text) if conversation.client.sees else {}
             if text.startswith("/") and not literal and not text.startswith(tuple(paths)):
                 _obey(conversation, history, first, text[len(first) :].strip())
             elif text:
@@ -97,8 +97,8 @@ def _read(history: _History) -> tuple[str, bool]:
     return head + text.rstrip().removesuffix(_QUOTES).strip("\n"), not head
 
 
-def _obey(conversation: Conversation, history: _History, command: str, rest: str) -> None:
-    link = conversation.link
+def _obey(conversation: ChatSession, history: _History, command: str, rest: str) -> None:
+    client = conversation.client
     if command in ("/?", "/help") or (command in ("/set", "/show") and not rest):
         say(_HELP)
     elif command == "/clear":
@@ -113,7 +113,7 @@ def _obey(conversation: Conversation, history: _History, command: str, rest: str
     elif command in ("/save", "/load") and not rest:
         raise InvalidInput(f"Give a name: {command} NAME.")
     elif command == "/save":
-        model = os.path.abspath(link.given) if os.path.exists(link.given) else link.given  # noqa: PTH100, PTH110
+        model = os.path.abspath(client.given) if os.path.exists(client.given) else client.given  # noqa: PTH100, PTH110
         chat = saved_chats.SavedChat(
             saved_chats.VERSION,
             model,
@@ -124,11 +124,11 @@ def _obey(conversation: Conversation, history: _History, command: str, rest: str
         say(f"Saved to {saved_chats.save(rest, chat)}")
     elif command == "/load":
         saved = saved_chats.load(rest) or saved_chats.SavedChat(saved_chats.VERSION, rest)
-        if saved.model != link.given:
-            link.open(saved.model)
+        if saved.model != client.given:
+            client.open(saved.model)
         conversation.system, conversation.settings = saved.system, saved.settings
         conversation.turns = saved.messages
-        say(f"Loaded {link.name}, with {len(saved.messages)} messages.")
+        say(f"Loaded {client.name}, with {len(saved.messages)} messages.")
     else:
         near = did_you_mean(command, ["/set", "/show", "/save", "/load", "/clear", "/bye", "/help"])
         raise InvalidInput(
@@ -137,7 +137,7 @@ def _obey(conversation: Conversation, history: _History, command: str, rest: str
         )
 
 
-def _set(conversation: Conversation, history: _History, what: str, value: str) -> None:
+def _set(conversation: ChatSession, history: _History, what: str, value: str) -> None:
     settings = conversation.settings
     if what == "system":
         conversation.system = value or None
@@ -157,7 +157,7 @@ def _set(conversation: Conversation, history: _History, what: str, value: str) -
         raise InvalidInput(f"'{what} {value}".rstrip() + "' cannot be set. /? lists what can.")
 
 
-def _set_parameter(conversation: Conversation, given: str) -> None:
+def _set_parameter(conversation: ChatSession, given: str) -> None:
     try:
         name, *values = shlex.split(given.replace("\\", "\\\\").replace("\\\\n", "\n"))
         name = "max_tokens" if name == "num_predict" else name
@@ -171,21 +171,21 @@ def _set_parameter(conversation: Conversation, given: str) -> None:
     if name != "num_ctx":
         conversation.settings[name] = getattr(parsed, name)
         return
-    link = conversation.link
-    before, link.flags = link.flags, link.flags | {"context": f"--context={parsed.num_ctx}"}
+    client = conversation.client
+    before, client.flags = client.flags, client.flags | {"context": f"--context={parsed.num_ctx}"}
     try:
-        link.open(link.given)
+        client.open(client.given)
     except CortexliteError:
-        link.flags = before
+        client.flags = before
         raise
 
 
-def _show(conversation: Conversation, what: str) -> None:
-    shown = conversation.link.call("/api/show", {})
+def _show(conversation: ChatSession, what: str) -> None:
+    shown = conversation.client.call("/api/show", {})
     if what == "info":
         details = shown["details"]
         rows = [
-            ("model", conversation.link.name),
+            ("model", conversation.client.name),
             ("architecture", details["family"]),
             ("parameters", details["parameter_size"]),
             ("quantisation", details["quantization_level"]),

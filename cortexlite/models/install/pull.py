@@ -52,11 +52,11 @@ def pull(reference: HubReference, report: Report) -> Path:
             "model",
             "model_not_found",
         )
-    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+    from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
     from cortexlite.models.gguf.convert.write import loaded_share, weight_type
 
     wanted = ["config.json", *(name for name in _SETTINGS if name in files)]
-    checkpoint = Checkpoint(hub.download(repo, wanted, report)[0].parent, repo)
+    checkpoint = HubCheckpoint(hub.download(repo, wanted, report)[0].parent, repo)
     kind = weight_type(checkpoint, reference.quant)  # a refusal should come before the weights do
     hub.download(repo, checkpoint.shards(), report, loaded_share(checkpoint, kind))
     return convert(
@@ -103,9 +103,9 @@ def pull_adapter(reference: HubReference, report: Report) -> Path:
 def convert(source: Path, reference: HubReference, folder: Path, report: Report) -> Path:
     # These bring in numpy, which a server that converts nothing has no use for.
     from cortexlite.models.gguf.convert import write
-    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+    from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
 
-    checkpoint = Checkpoint(source, reference.repo)
+    checkpoint = HubCheckpoint(source, reference.repo)
     kind = write.weight_type(checkpoint, reference.quant)
     if not (target := folder / f"{kind}.gguf").exists():
         # The tensors are written twice: once as they are made, and then after the header.
@@ -117,10 +117,10 @@ def convert(source: Path, reference: HubReference, folder: Path, report: Report)
 
 
 def convert_adapter(source: Path, base: Header, target: Path, report: Report) -> Path:
-    from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+    from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
     from cortexlite.models.gguf.convert.write import write_adapter
 
-    adapter = Checkpoint(source, str(source))
+    adapter = HubCheckpoint(source, str(source))
     adapter.config = {}  # a folder may also hold its base
     return _make(target, partial(write_adapter, adapter, base), report)
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from cortexlite.ipc.jobs import Sampling
-from cortexlite.models.catalog import Entry
+from cortexlite.models.catalog import CatalogEntry
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import OLLAMA_ONLY, Model
 
@@ -80,16 +80,16 @@ def _in_ollama(folder: Path) -> Iterator[Model]:
                 )
 
 
-def _modelfile(blobs: dict[str, Path]) -> Entry:
+def _modelfile(blobs: dict[str, Path]) -> CatalogEntry:
     """Its template is in Go's language, so the GGUF file's own is used."""
-    entry = Entry(system=blobs["system"].read_text("utf-8") if "system" in blobs else None)
+    entry = CatalogEntry(system=blobs["system"].read_text("utf-8") if "system" in blobs else None)
     settings: dict[str, Any] = {}
     if "params" in blobs:
         settings = msgspec.json.decode(blobs["params"].read_bytes(), type=dict[str, Any])
     entry.sampling = Sampling.valid_part(settings)
     with suppress(msgspec.ValidationError):
         own = msgspec.convert(
-            {"stop": settings.get("stop"), "context": settings.get("num_ctx")}, Entry
+            {"stop": settings.get("stop"), "context": settings.get("num_ctx")}, CatalogEntry
         )
         entry.stop, entry.context = own.stop, own.context
     return entry

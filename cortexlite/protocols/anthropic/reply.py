@@ -8,8 +8,8 @@ from msgspec import Struct
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
 from cortexlite.protocols.anthropic.failures import ANTHROPIC
-from cortexlite.protocols.conversation import whole_arguments
-from cortexlite.protocols.reply import Fold, new_id, sse
+from cortexlite.protocols.chat_checks import whole_arguments
+from cortexlite.protocols.reply import Accumulator, new_id, sse
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _DELTAS = {
@@ -67,21 +67,21 @@ class MessagesReply:
         self._index = -1
         self._open: Part | None = None
 
-    def body(self, fold: Fold) -> AnthropicMessage:
+    def body(self, accumulator: Accumulator) -> AnthropicMessage:
         blocks: list[ReplyBlock] = []
-        for delta in fold.deltas(0):
+        for delta in accumulator.deltas(0):
             if delta.part == "arguments":
                 assert isinstance(blocks[-1], ToolUseBlock)
                 blocks[-1].input = whole_arguments(delta.text) or {}
             else:
                 blocks.append(_block(delta.part, delta.text))
-        end = fold.finished[0]
+        end = accumulator.finished[0]
         return AnthropicMessage(
-            self._id, self._model, blocks, _usage(fold), self._reason(end), end.stop
+            self._id, self._model, blocks, _usage(accumulator), self._reason(end), end.stop
         )
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
-        self._prompt_tokens = fold.prompt_tokens
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
+        self._prompt_tokens = accumulator.prompt_tokens
         return iter(())
 
     def chunks(self, event: Event) -> Iterator[bytes]:
@@ -102,11 +102,11 @@ class MessagesReply:
         if event.part != "call":
             yield self._delta(*_DELTAS[event.part], event.text)
 
-    def closing(self, fold: Fold) -> Iterator[bytes]:
+    def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield from self._close()
-        end = fold.finished[0]
+        end = accumulator.finished[0]
         delta = {"stop_reason": self._reason(end), "stop_sequence": end.stop}
-        yield _event("message_delta", delta=delta, usage=_usage(fold))
+        yield _event("message_delta", delta=delta, usage=_usage(accumulator))
         yield _event("message_stop")
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
@@ -136,9 +136,9 @@ def _block(part: Part, text: str) -> ReplyBlock:
     return TextBlock(text) if part == "content" else ThinkingBlock(text)
 
 
-def _usage(fold: Fold) -> MessageUsage:
-    cached = fold.cached_tokens
-    return MessageUsage(fold.prompt_tokens - cached, cached, fold.completion_tokens)
+def _usage(accumulator: Accumulator) -> MessageUsage:
+    cached = accumulator.cached_tokens
+    return MessageUsage(accumulator.prompt_tokens - cached, cached, accumulator.completion_tokens)
 
 
 def _event(kind: str, **fields: object) -> bytes:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Chat, Fraction, Generate, Image, Message, Sampling, StopList
-from cortexlite.protocols.conversation import (
+from cortexlite.protocols.chat_checks import (
     Schema,
     ToolUse,
     function_tool,

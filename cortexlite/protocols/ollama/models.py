@@ -69,7 +69,7 @@ class RunningTags(Struct):
     models: list[RunningTag]
 
 
-class Shown(Struct):
+class ShowResponse(Struct):
     details: Details
     model_info: dict[str, Any]
     capabilities: list[str]
@@ -90,13 +90,13 @@ def running(model: Model, memory: int, on_gpu: int, context: int, seconds: float
     return RunningTag(*_tag(model, memory), expires, on_gpu, context)
 
 
-def shown(model: Model, context: int) -> Shown:
+def show_response(model: Model, context: int) -> ShowResponse:
     facts = {
         key: value for key, value in model.header.metadata.items() if "chat_template" not in key
     }
     settings = [("num_ctx", context), *model.sampling.given.items()]
     settings += [("stop", stop) for stop in model.entry.stops]
-    return Shown(
+    return ShowResponse(
         _details(model),
         facts | {"general.parameter_count": model.parameters},
         _capabilities(model),

@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event
-from cortexlite.protocols.conversation import whole_arguments
+from cortexlite.protocols.chat_checks import whole_arguments
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.embeddings import floats, vectors
-from cortexlite.protocols.reply import Fold, new_id, whole_parts
+from cortexlite.protocols.reply import Accumulator, new_id, whole_parts
 
 
 class Invocation(Struct):
@@ -67,17 +67,17 @@ class OllamaReply:
         reply.done, reply.done_reason = True, reason
         return reply
 
-    def body(self, fold: Fold) -> Generated:
-        reply, end = self._piece(fold.deltas(0)), fold.finished[0]
+    def body(self, accumulator: Accumulator) -> Generated:
+        reply, end = self._piece(accumulator.deltas(0)), accumulator.finished[0]
         reply.done, reply.done_reason = True, "length" if end.reason == "length" else "stop"
         reply.context = end.ids
-        reply.prompt_eval_count, reply.eval_count = fold.prompt_tokens, end.tokens
-        reply.total_duration, reply.load_duration = _durations(fold)
+        reply.prompt_eval_count, reply.eval_count = accumulator.prompt_tokens, end.tokens
+        reply.total_duration, reply.load_duration = _durations(accumulator)
         reply.prompt_eval_duration = _nanoseconds(end.prefill_seconds)
         reply.eval_duration = _nanoseconds(end.decode_seconds)
         return reply
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
         return iter(())
 
     def chunks(self, event: Event) -> Iterator[bytes]:
@@ -90,9 +90,9 @@ class OllamaReply:
         else:
             yield line(self._piece([event]))
 
-    def closing(self, fold: Fold) -> Iterator[bytes]:
+    def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield from self._release()
-        yield line(self.body(fold))
+        yield line(self.body(accumulator))
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
         yield OLLAMA.failure(error)
@@ -130,12 +130,17 @@ class OldEmbedded(Struct):
     embedding: tuple[float, ...]
 
 
-def embedded(model: str, fold: Fold) -> Embedded:
-    return Embedded(model, list(map(floats, vectors(fold))), *_durations(fold), fold.prompt_tokens)
+def embedded(model: str, accumulator: Accumulator) -> Embedded:
+    return Embedded(
+        model,
+        list(map(floats, vectors(accumulator))),
+        *_durations(accumulator),
+        accumulator.prompt_tokens,
+    )
 
 
-def _durations(fold: Fold) -> tuple[int, int]:
-    return _nanoseconds(fold.total_seconds), _nanoseconds(fold.load_seconds)
+def _durations(accumulator: Accumulator) -> tuple[int, int]:
+    return _nanoseconds(accumulator.total_seconds), _nanoseconds(accumulator.load_seconds)
 
 
 def _nanoseconds(seconds: float) -> int:

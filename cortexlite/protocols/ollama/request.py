@@ -20,7 +20,7 @@ from cortexlite.ipc.jobs import (
     StopList,
     Tool,
 )
-from cortexlite.protocols.conversation import (
+from cortexlite.protocols.chat_checks import (
     Schema,
     ToolUse,
     function_tool,

@@ -17,13 +17,7 @@ from cortexlite.protocols.openai.chunks import (
     prompt_logprobs,
     scored_tokens,
 )
-from cortexlite.protocols.openai.conversation import (
-    Content,
-    Effort,
-    Messages,
-    text_of,
-    to_messages,
-)
+from cortexlite.protocols.openai.messages import Content, Effort, Messages, text_of, to_messages
 from cortexlite.protocols.openai.options import (
     Count,
     GenerationOptions,
@@ -33,7 +27,7 @@ from cortexlite.protocols.openai.options import (
     token_limit,
 )
 from cortexlite.protocols.openai.tools import CustomInput, ToolChoice, Tools, offers, to_chat
-from cortexlite.protocols.reply import Fold, new_id, whole_parts
+from cortexlite.protocols.reply import Accumulator, new_id, whole_parts
 
 _UNSUPPORTED: dict[str, Any] = {
     "audio": [],
@@ -180,19 +174,19 @@ class ChatReply(ChoicesReply):
         self._calls: Counter[int] = Counter()
         self._inputs: dict[int, CustomInput | None] = {}  # by choice, of its open call
 
-    def body(self, fold: Fold) -> Envelope[ChatChoice]:
+    def body(self, accumulator: Accumulator) -> Envelope[ChatChoice]:
         choices = []
         for index in range(self._n):
-            deltas = fold.deltas(index)
+            deltas = accumulator.deltas(index)
             logprobs = self._logprobs([token for delta in deltas for token in delta.logprobs])
-            reason = self._reason(fold.finished[index])
+            reason = self._reason(accumulator.finished[index])
             choices.append(ChatChoice(index, self._message(deltas), logprobs, reason))
-        whole = self._whole("chat.completion", choices, fold)
-        whole.prompt_logprobs = prompt_logprobs(fold).get(0, UNSET)
+        whole = self._whole("chat.completion", choices, accumulator)
+        whole.prompt_logprobs = prompt_logprobs(accumulator).get(0, UNSET)
         return whole
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
-        yield from super().opening(fold)
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
+        yield from super().opening(accumulator)
         # The SDK's stream helper needs the choices to open in index order.
         for index in range(self._n):
             yield self._chunk(ChatChunkChoice(index, AssistantMessage("assistant", "")))

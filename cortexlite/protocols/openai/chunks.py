@@ -10,7 +10,7 @@ from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import GenerationOptions
-from cortexlite.protocols.reply import Fold, encoded, new_id, sse
+from cortexlite.protocols.reply import Accumulator, encoded, new_id, sse
 from cortexlite.protocols.timings import Timings, timings
 
 _Choice = TypeVar("_Choice")
@@ -84,9 +84,9 @@ def scored_tokens(logprobs: list[TokenLogprob]) -> list[ScoredToken]:
     ]
 
 
-def prompt_logprobs(fold: Fold) -> dict[int, PromptLogprobs]:
+def prompt_logprobs(accumulator: Accumulator) -> dict[int, PromptLogprobs]:
     """vLLM's shape, by the prompt's index."""
-    found = (event for event in fold.others if isinstance(event, PromptScores))
+    found = (event for event in accumulator.others if isinstance(event, PromptScores))
     return {scores.prompt: [None, *map(_by_id, scores.positions)] for scores in found}
 
 
@@ -106,15 +106,15 @@ class ChoicesReply:
         self._chunk_kind = chunk_kind
         self._wants_usage = request.wants_usage
         self._wants_timings = request.timings_per_token
-        self._fold: Fold | None = None
+        self._accumulator: Accumulator | None = None
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
-        self._fold = fold
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
+        self._accumulator = accumulator
         return iter(())
 
-    def closing(self, fold: Fold) -> Iterator[bytes]:
+    def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         if self._wants_usage:
-            yield sse(self._whole(self._chunk_kind, [], fold))
+            yield sse(self._whole(self._chunk_kind, [], accumulator))
         yield b"data: [DONE]\n\n"
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
@@ -122,22 +122,24 @@ class ChoicesReply:
 
     def _chunk(self, choice: object, *, last: bool = False) -> bytes:
         usage = None if self._wants_usage else UNSET
-        timed = self._timings(self._fold) if last and self._fold else UNSET
+        timed = self._timings(self._accumulator) if last and self._accumulator else UNSET
         return sse(
             Envelope(self._id, self._chunk_kind, self._created, self._model, [choice], usage, timed)
         )
 
-    def _timings(self, fold: Fold) -> Timings | UnsetType:
-        return timings(fold) if self._wants_timings else UNSET
+    def _timings(self, accumulator: Accumulator) -> Timings | UnsetType:
+        return timings(accumulator) if self._wants_timings else UNSET
 
-    def _whole(self, kind: str, choices: list[_Choice], fold: Fold) -> Envelope[_Choice]:
+    def _whole(
+        self, kind: str, choices: list[_Choice], accumulator: Accumulator
+    ) -> Envelope[_Choice]:
         usage = Usage(
-            fold.prompt_tokens,
-            fold.completion_tokens,
-            fold.prompt_tokens + fold.completion_tokens,
-            PromptDetails(fold.cached_tokens),
-            CompletionDetails(fold.reasoning_tokens),
+            accumulator.prompt_tokens,
+            accumulator.completion_tokens,
+            accumulator.prompt_tokens + accumulator.completion_tokens,
+            PromptDetails(accumulator.cached_tokens),
+            CompletionDetails(accumulator.reasoning_tokens),
         )
         return Envelope(
-            self._id, kind, self._created, self._model, choices, usage, self._timings(fold)
+            self._id, kind, self._created, self._model, choices, usage, self._timings(accumulator)
         )

@@ -23,7 +23,7 @@ from cortexlite.protocols.openai.options import (
     TokenLimit,
     TopCount,
 )
-from cortexlite.protocols.reply import Fold, encoded
+from cortexlite.protocols.reply import Accumulator, encoded
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -96,21 +96,21 @@ class CompletionReply(ChoicesReply):
         self._sampled = request.best_of or self._n
         self._logprobs = request.top_count is not None
 
-    def body(self, fold: Fold) -> Envelope[CompletionChoice]:
-        echoes = {echo.prompt: echo for echo in fold.others if isinstance(echo, Echo)}
-        scores = prompt_logprobs(fold)
+    def body(self, accumulator: Accumulator) -> Envelope[CompletionChoice]:
+        echoes = {echo.prompt: echo for echo in accumulator.others if isinstance(echo, Echo)}
+        scores = prompt_logprobs(accumulator)
         choices: list[CompletionChoice] = []
-        for first in range(0, len(fold.finished), self._sampled):
+        for first in range(0, len(accumulator.finished), self._sampled):
             echo = echoes.get(first // self._sampled, Echo(0, ""))
-            ends = [fold.finished[first + offset] for offset in range(self._sampled)]
+            ends = [accumulator.finished[first + offset] for offset in range(self._sampled)]
             if self._sampled > self._n:
                 ends.sort(key=lambda end: -end.logprob / max(end.tokens, 1))
             for end in ends[: self._n]:
-                (own,) = fold.deltas(end.choice) or [Delta(end.choice, "content", "")]
+                (own,) = accumulator.deltas(end.choice) or [Delta(end.choice, "content", "")]
                 text, logprobs = echo.text + own.text, echo.logprobs + own.logprobs
                 choices.append(self._choice(len(choices), text, logprobs, end.reason))
                 choices[-1].prompt_logprobs = scores.get(first // self._sampled, UNSET)
-        return self._whole("text_completion", choices, fold)
+        return self._whole("text_completion", choices, accumulator)
 
     def chunks(self, event: Event) -> Iterator[bytes]:
         if isinstance(event, Delta):

@@ -12,7 +12,7 @@ from cortexlite.ipc.events import Vector
 from cortexlite.ipc.jobs import Embed
 from cortexlite.protocols.decoding import separate
 from cortexlite.protocols.openai.options import TokenCount
-from cortexlite.protocols.reply import Fold, encoded
+from cortexlite.protocols.reply import Accumulator, encoded
 
 
 class EmbeddingRequest(Struct):
@@ -60,8 +60,8 @@ class EmbeddingList(Struct):
     object: str = "list"
 
 
-def vectors(fold: Fold) -> list[bytes]:
-    found = sorted((v.index, v.data) for v in fold.others if isinstance(v, Vector))
+def vectors(accumulator: Accumulator) -> list[bytes]:
+    found = sorted((v.index, v.data) for v in accumulator.others if isinstance(v, Vector))
     return [data for _, data in found]
 
 
@@ -69,10 +69,14 @@ def floats(vector: bytes) -> tuple[float, ...]:
     return encoded(struct.unpack(f"<{len(vector) // 4}f", vector))
 
 
-def embedding_list(request: EmbeddingRequest, model: str, fold: Fold) -> EmbeddingList:
+def embedding_list(
+    request: EmbeddingRequest, model: str, accumulator: Accumulator
+) -> EmbeddingList:
     packed = request.encoding_format == "base64"  # which is how msgspec writes bytes
     data = [
         Embedding(index, vector if packed else floats(vector))
-        for index, vector in enumerate(vectors(fold))
+        for index, vector in enumerate(vectors(accumulator))
     ]
-    return EmbeddingList(model, data, InputUsage(fold.prompt_tokens, fold.prompt_tokens))
+    return EmbeddingList(
+        model, data, InputUsage(accumulator.prompt_tokens, accumulator.prompt_tokens)
+    )

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import UNLIMITED, Constraint, Generate, Sampling, Stop, StopList
-from cortexlite.protocols.conversation import Schema, schema_constraint
+from cortexlite.protocols.chat_checks import Schema, schema_constraint
 from cortexlite.protocols.decoding import Unsupported, decode, refuse_unsupported
 
 Count = Annotated[int, Meta(ge=1, le=limits.CHOICES)]

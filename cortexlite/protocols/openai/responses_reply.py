@@ -13,7 +13,7 @@ from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.failures import describe
 from cortexlite.protocols.openai.responses_request import ResponseRequest
 from cortexlite.protocols.openai.tools import ChosenTool, CustomInput, ToolSpec, offers
-from cortexlite.protocols.reply import Fold, new_id, sse
+from cortexlite.protocols.reply import Accumulator, new_id, sse
 
 
 class OutputText(Struct, tag="output_text"):
@@ -119,15 +119,15 @@ class ResponseReply:
         self._logprobs: list[ScoredToken] = []
         self._ending: list[bytes] | None = None
 
-    def body(self, fold: Fold) -> Response:
+    def body(self, accumulator: Accumulator) -> Response:
         """The finished response. A blocking request builds it through the stream's own steps."""
         if self._ending is None:
-            for delta in fold.deltas(0):
+            for delta in accumulator.deltas(0):
                 list(self.chunks(delta))
-            self._ending = list(self._finish(fold))
+            self._ending = list(self._finish(accumulator))
         return self.response
 
-    def opening(self, fold: Fold) -> Iterator[bytes]:
+    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
@@ -154,8 +154,8 @@ class ResponseReply:
         else:
             yield self._item_event("function_call_arguments.delta", delta=event.text)
 
-    def closing(self, fold: Fold) -> Iterator[bytes]:
-        self.body(fold)
+    def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
+        self.body(accumulator)
         yield from self._ending or ()
         yield self._event(self.response.status, response=self.response)
 
@@ -166,9 +166,9 @@ class ResponseReply:
         event = {"type": "error", "sequence_number": next(self._numbers), **fields, "error": detail}
         yield sse(event, "error")
 
-    def _finish(self, fold: Fold) -> Iterator[bytes]:
+    def _finish(self, accumulator: Accumulator) -> Iterator[bytes]:
         response = self.response
-        cut = fold.finished[0].reason == "length"
+        cut = accumulator.finished[0].reason == "length"
         response.status = "incomplete" if cut else "completed"
         if not response.output:
             yield from self._open_item(Delta(0, "content", ""))
@@ -176,11 +176,11 @@ class ResponseReply:
         response.incomplete_details = {"reason": "max_output_tokens"} if cut else None
         response.completed_at = None if cut else int(time.time())
         response.usage = ResponseUsage(
-            fold.prompt_tokens,
-            fold.completion_tokens,
-            fold.prompt_tokens + fold.completion_tokens,
-            {"cached_tokens": fold.cached_tokens, "cache_write_tokens": 0},
-            {"reasoning_tokens": fold.reasoning_tokens},
+            accumulator.prompt_tokens,
+            accumulator.completion_tokens,
+            accumulator.prompt_tokens + accumulator.completion_tokens,
+            {"cached_tokens": accumulator.cached_tokens, "cache_write_tokens": 0},
+            {"reasoning_tokens": accumulator.reasoning_tokens},
         )
 
     def _open_item(self, first: Delta) -> Iterator[bytes]:

@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Chat, Generate, Message
-from cortexlite.protocols.conversation import past_call
+from cortexlite.protocols.chat_checks import past_call
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
-from cortexlite.protocols.openai.conversation import (
+from cortexlite.protocols.openai.messages import (
     Content,
     ContentPart,
     Effort,

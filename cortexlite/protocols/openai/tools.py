@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool
-from cortexlite.protocols.conversation import ToolUse, function_tool, hosted_choice, make_chat
+from cortexlite.protocols.chat_checks import ToolUse, function_tool, hosted_choice, make_chat
 
 _CALLABLE = (None, "function", "custom")
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -65,7 +65,7 @@ Tools = Annotated[list[ToolSpec], Meta(max_length=limits.TOOLS)]
 ToolChoice = Literal["none", "auto", "required"] | ChosenTool | None
 
 
-class Offer(NamedTuple):
+class OfferedTool(NamedTuple):
     tool: Tool
     name: str  # the client's
     namespace: str | None
@@ -80,7 +80,7 @@ def custom_arguments(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
-def offers(specs: list[ToolSpec] | None) -> Iterator[Offer]:
+def offers(specs: list[ToolSpec] | None) -> Iterator[OfferedTool]:
     """The tools that the client runs. Hosted ones are left out."""
     for index, outer in enumerate(specs or []):
         group = outer if outer.type == "namespace" else None
@@ -127,22 +127,22 @@ class CustomInput:
         return str(json.loads(f'"{whole[0]}"', strict=False)).encode(errors="replace").decode()
 
 
-def _offer(spec: ToolSpec, group: ToolSpec | None, where: str) -> Offer:
+def _offer(spec: ToolSpec, group: ToolSpec | None, where: str) -> OfferedTool:
     own, namespace = spec.own, group.name if group else None
     name = own.name and flat_name(namespace, own.name)
     if spec.type != "custom":
         tool = function_tool(name, own.description, own.parameters, where, own.strict)
-        return Offer(tool, own.name or "", namespace, False)
+        return OfferedTool(tool, own.name or "", namespace, False)
     tool = function_tool(name, own.description, _INPUT, where, strict=True)
     grammar = (own.format.grammar or own.format) if own.format else Grammar()
     if grammar.definition is not None:
         regex = grammar.syntax == "regex"
         tool.grammar = Constraint("regex" if regex else "grammar", grammar.definition, where)
         tool.description += f"\nIts input follows this {tool.grammar.kind}:\n{grammar.definition}"
-    return Offer(tool, own.name or "", namespace, True)
+    return OfferedTool(tool, own.name or "", namespace, True)
 
 
-def _meant(spec: ToolSpec, offered: list[Offer]) -> list[str]:
+def _meant(spec: ToolSpec, offered: list[OfferedTool]) -> list[str]:
     """The functions that one entry of a tool choice means."""
     name = spec.own.name or ""
     if spec.type == "namespace":

@@ -60,8 +60,8 @@ async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> Embedding
     if model.entry.tiktoken and not foreign:
         raise Unavailable(f"The tiktoken encoding '{model.entry.tiktoken}' could not be loaded.")
     job = await off_loop(exchange.size, request.to_job, foreign)
-    fold = await fold_job(exchange, model, job)
-    return await off_loop(fold.size, embedding_list, request, model.name, fold)
+    accumulator = await fold_job(exchange, model, job)
+    return await off_loop(accumulator.size, embedding_list, request, model.name, accumulator)
 
 
 @table.route("POST", "/v1/reranking", body=RerankRequest, reply=Ranking)

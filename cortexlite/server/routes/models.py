@@ -13,8 +13,8 @@ from cortexlite.protocols.cortex import (
     ModelCard,
     ModelList,
     ModelRequest,
-    Offer,
     Outcome,
+    PullableModel,
     PullRequest,
     StartRequest,
 )
@@ -105,7 +105,7 @@ async def library(exchange: Exchange) -> LibraryState:
     service = exchange.service
     served = {name for model in await service.models() for name in (model.name, *model.aliases)}
     offers = [
-        Offer(
+        PullableModel(
             name, entry.description, round(entry.download_gb * 1e9) if entry.download_gb else None
         )
         for name, entry in service.library.catalog.items()

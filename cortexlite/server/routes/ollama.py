@@ -10,7 +10,7 @@ from cortexlite.protocols.ollama.models import (
     NamedModel,
     OllamaPullRequest,
     RunningTags,
-    Shown,
+    ShowResponse,
     Tags,
 )
 from cortexlite.protocols.ollama.reply import (
@@ -68,8 +68,8 @@ async def embed(exchange: Exchange, request: EmbedRequest) -> Embedded:
     if not request.input:
         await _load_or_unload(exchange, request)
         return Embedded(request.model, [])
-    fold = await fold_job(exchange, model, request.to_job(), request.idle_seconds)
-    return await off_loop(fold.size, embedded, request.model, fold)
+    accumulator = await fold_job(exchange, model, request.to_job(), request.idle_seconds)
+    return await off_loop(accumulator.size, embedded, request.model, accumulator)
 
 
 @table.route("POST", "/api/embeddings", body=OldEmbedRequest, reply=OldEmbedded)
@@ -86,11 +86,13 @@ async def tags(exchange: Exchange) -> Tags:
     return Tags(await asyncio.to_thread(lambda: list(map(models.installed, found))))
 
 
-@table.route("POST", "/api/show", body=NamedModel, reply=Shown)
-async def show(exchange: Exchange, request: NamedModel) -> Shown:
+@table.route("POST", "/api/show", body=NamedModel, reply=ShowResponse)
+async def show(exchange: Exchange, request: NamedModel) -> ShowResponse:
     """Describe a model."""
     model = await exchange.service.model(request.wanted)
-    return await asyncio.to_thread(models.shown, model, exchange.service.pool.context_of(model))
+    return await asyncio.to_thread(
+        models.show_response, model, exchange.service.pool.context_of(model)
+    )
 
 
 @table.route("GET", "/api/ps", reply=RunningTags)

@@ -19,7 +19,7 @@ from cortexlite.protocols.openai.responses_reply import (
     response_of_item,
 )
 from cortexlite.protocols.openai.responses_request import Item, ResponseRequest
-from cortexlite.protocols.reply import Fold
+from cortexlite.protocols.reply import Accumulator
 from cortexlite.server.exchange import Exchange, off_loop
 from cortexlite.server.relay import count_tokens, generate
 from cortexlite.server.response_store import ResponseStore, Stored, missing
@@ -52,15 +52,15 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
     if store and reply.response.store:
         await _in_store(store.check, reply.response.id)
 
-    def put(store: ResponseStore, fold: Fold) -> None:
+    def put(store: ResponseStore, accumulator: Accumulator) -> None:
         stored = Stored(
-            msgspec.json.encode(reply.body(fold)), list(map(msgspec.json.encode, items))
+            msgspec.json.encode(reply.body(accumulator)), list(map(msgspec.json.encode, items))
         )
         store.put(reply.response.id, stored)
 
-    async def keep(fold: Fold) -> None:
+    async def keep(accumulator: Accumulator) -> None:
         if store and reply.response.store:
-            await _in_store(put, store, fold)
+            await _in_store(put, store, accumulator)
 
     await generate(exchange, model, job, reply, stream=request.stream, keep=keep)
 

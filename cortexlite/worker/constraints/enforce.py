@@ -51,7 +51,7 @@ _FORMATS |= {
 _NOT_ONLY = re.compile(r"\^\(\?!\^?\[([^]^\\]+)\]\*\$\)")  # as in Pydantic's Decimal: ^(?![-+.]*$)
 
 
-class Gap(NamedTuple):
+class UnenforcedKeyword(NamedTuple):
     """A keyword that cannot be enforced."""
 
     path: str
@@ -78,7 +78,7 @@ def enforceable_tool(tool: Tool, warnings: list[str]) -> Tool:
     return replace(tool, parameters=schema)
 
 
-def report_gap(tool: Tool, gap: Gap, warnings: list[str]) -> None:
+def report_gap(tool: Tool, gap: UnenforcedKeyword, warnings: list[str]) -> None:
     if tool.strict:
         raise InvalidInput(f"The tool '{tool.name}' is strict, and {gap}", "tools")
     warnings.append(f"In the tool '{tool.name}', {gap}")
@@ -98,23 +98,25 @@ def well_formed(schema: Schema) -> Schema:
     return map_inner(fixed, well_formed)
 
 
-def _prepare(schema: Schema, *, strict: bool, in_parts: bool = False) -> tuple[Schema, list[Gap]]:
+def _prepare(
+    schema: Schema, *, strict: bool, in_parts: bool = False
+) -> tuple[Schema, list[UnenforcedKeyword]]:
     schema = _respelled(schema)
-    gaps: list[Gap] = []
+    gaps: list[UnenforcedKeyword] = []
     if in_parts or _problem(schema):
         schema = _Pruner(schema, gaps, strict=strict).prune(schema, "#")
     # What is left lies between schemas, such as branches that may overlap.
     for keyword in ("oneOf", "allOf", "required", "$ref", "properties"):
         if (problem := _problem(schema)) and (looser := _without(schema, keyword)) != schema:
-            gaps.append(Gap("#", keyword, problem))
+            gaps.append(UnenforcedKeyword("#", keyword, problem))
             schema = looser
     if in_parts:
         for part in reversed(list(walk(schema))[1:]):
             if _may_clash(part) and (problem := _problem(standalone(schema, part))):
-                gaps.append(Gap("#", next(iter(part)), problem))
+                gaps.append(UnenforcedKeyword("#", next(iter(part)), problem))
                 part.clear()
     if problem := _problem(schema):
-        return {"type": "object"}, [*gaps, Gap("#", "type", problem)]
+        return {"type": "object"}, [*gaps, UnenforcedKeyword("#", "type", problem)]
     tighter = closed(schema)
     return schema if tighter == schema or _problem(tighter) else tighter, gaps
 
@@ -152,7 +154,7 @@ def _without(schema: Schema, keyword: str) -> Schema:
 class _Pruner:
     """Tries each schema by itself, with those inside it left open, and drops what fails."""
 
-    def __init__(self, root: Schema, gaps: list[Gap], *, strict: bool) -> None:
+    def __init__(self, root: Schema, gaps: list[UnenforcedKeyword], *, strict: bool) -> None:
         self._root = root
         self._gaps = gaps
         self._strict = strict
@@ -161,7 +163,7 @@ class _Pruner:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            self._gaps.append(Gap(*path.rpartition("/")[::2], "it is not a schema"))
+            self._gaps.append(UnenforcedKeyword(*path.rpartition("/")[::2], "it is not a schema"))
             return {}
         kept = self._enforceable_part(schema, path)
         kept |= {key: schema[key] for key in _MAPS[2:] if isinstance(schema.get(key), dict)}
@@ -182,7 +184,7 @@ class _Pruner:
         kept: Schema = {}
         for key, value in given.items():
             if problem := self._own_problem(kept | {key: value}):
-                self._gaps.append(Gap(path, key, problem))
+                self._gaps.append(UnenforcedKeyword(path, key, problem))
             else:
                 kept[key] = value
         if "properties" in given.keys() - kept.keys():

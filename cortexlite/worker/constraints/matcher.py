@@ -14,15 +14,15 @@ from cortexlite.worker.llama.vocabulary import Vocabulary
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20 * limits.OPTIONAL_PROPERTIES)
 
 
-class Grammar:
+class GrammarMatcher:
     """One choice's place in a compiled grammar."""
 
     def __init__(self, start: LLMatcher, vocabulary_size: int) -> None:
         self._start = start
         self._size = vocabulary_size
 
-    def fresh(self) -> "Grammar":
-        return Grammar(self._start, self._size)
+    def fresh(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._start, self._size)
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -60,13 +60,13 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._compile = lru_cache(maxsize=8)(self._start)
 
-    def compile(self, lark: str, param: str) -> Grammar:
+    def compile(self, lark: str, param: str) -> GrammarMatcher:
         start = self._compile(lark)
         if start.is_error():
             lines = start.get_error().splitlines()  # numbered ones quote the grammar that we wrote
             reason = " ".join(line.strip() for line in lines if not re.match(r" *\d+ \|", line))
             raise InvalidInput(f"'{param}' cannot be enforced: {reason[:400]}", param)
-        return Grammar(start, self._vocabulary.size)
+        return GrammarMatcher(start, self._vocabulary.size)
 
     def _start(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)

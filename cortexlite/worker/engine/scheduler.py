@@ -226,7 +226,7 @@ class Scheduler:
     def _mark(self, sequence: Sequence, common: int) -> None:
         """Choose where its prefill leaves checkpoints, and keep those that it came with alive."""
         cache, start = self.cache, self.position(sequence)
-        affordable = cache.archive.budget // (4 * max(cache.policy.state_bytes, 1))
+        affordable = cache.checkpoint_store.budget // (4 * max(cache.policy.state_bytes, 1))
         intervals: list[int] = []
         length = len(sequence.prompt)
         while len(intervals) < min(affordable, _MOST_INTERVALS) and length > 2 * _SHORTEST_INTERVAL:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.constraints.matcher import Grammar
+from cortexlite.worker.constraints.matcher import GrammarMatcher
 from cortexlite.worker.engine.kv.keys import Keys, Slice, keys_of
 from cortexlite.worker.engine.sampling.sampler import Floats, Sampler, largest, log_softmax
 from cortexlite.worker.engine.speculation.prompt_lookup import PromptLookup
@@ -53,7 +53,7 @@ class Sequence:
     max_tokens: int
     sampler: Sampler
     reader: Reader
-    grammar: Grammar | None = None
+    grammar: GrammarMatcher | None = None
     logprobs: int | None = None
     scoring: bool = False  # whether prompt tokens still await their scores
     prompt_logprobs: int = 0

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 from cortexlite.ipc.errors import NoSpace
 from cortexlite.ipc.events import Stats
-from cortexlite.worker.engine.kv.cache import KVCache, Policy
-from cortexlite.worker.engine.kv.checkpoints import Archive, Checkpoint
+from cortexlite.worker.engine.kv.cache import CachePolicy, KVCache
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
 from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.scheduler import Scheduler
 from cortexlite.worker.engine.sequence import Sequence
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
-from cortexlite.worker.engine.step_budget import Pace
+from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import MAX_OUTPUTS, CacheFull, Context, Run
 
 _DRAFTING_SEQUENCES = 4  # a fuller batch has nothing to gain from more rows
@@ -20,13 +20,13 @@ _STEPS_BETWEEN_SLICES = 8  # while another job streams. A slice takes as long as
 _IDLE_CELLS = 2048  # where attention also reads the cells of idle entries
 
 
-class Generator:
+class Engine:
     def __init__(
         self,
         context: Context,
-        policy: Policy,
-        pace: Pace,
-        archive: Archive,
+        policy: CachePolicy,
+        step_budget: StepBudget,
+        checkpoint_store: CheckpointStore,
         *,
         speculate: bool,
         fail: Callable[[int, Exception], None],
@@ -35,9 +35,9 @@ class Generator:
         self._draft_model = draft_model
         self._turn_left = self._slice_wait = 0
         self._context = context
-        self._cache = KVCache(context, context.cells, policy, archive)
+        self._cache = KVCache(context, context.cells, policy, checkpoint_store)
         self._scheduler = Scheduler(self._cache)
-        self._pace = pace
+        self._step_budget = step_budget
         self._speculate = speculate
         self._fail = fail
         self._drafted = self._accepted = 0
@@ -57,7 +57,7 @@ class Generator:
         for sequence in list(self._scheduler.running):
             self._scheduler.retire(sequence)
         self._cache.make_room(self._cache.cells)
-        self._cache.archive.flush()
+        self._cache.checkpoint_store.flush()
 
     def step(self) -> None:
         try:
@@ -101,10 +101,10 @@ class Generator:
 
     def _prefill_budget(self) -> int:
         if not self._others_stream():
-            return self._pace.chunk
+            return self._step_budget.chunk
         scheduler = self._scheduler
         reading = {s.job for s in scheduler.running if scheduler.position(s) < s.prefill_end}
-        return min(self._pace.chunk, self._pace.shared_chunk * len(reading))
+        return min(self._step_budget.chunk, self._step_budget.shared_chunk * len(reading))
 
     def _run(self, sequence: Sequence, tokens: list[int], outputs: int) -> Run:
         position = self._cache.position(sequence.slot, self._scheduler.position(sequence))
@@ -176,7 +176,7 @@ class Generator:
 
     def _draft(self, sequence: Sequence, count: int, limit: int) -> list[int]:
         """From the prompt where that promises more, and else from the draft model."""
-        cost, model = self._pace.cost, self._draft_model if count == 1 else None
+        cost, model = self._step_budget.cost, self._draft_model if count == 1 else None
         if not self._cache.policy.divisible:
             cost = cost.with_undo()
             if self._scheduler.position(sequence) < len(sequence) - 1:

@@ -23,7 +23,7 @@ class StepCost:
 
 
 @dataclass(frozen=True)
-class Pace:
+class StepBudget:
     chunk: int  # prompt tokens in one step
     shared_chunk: int  # for each job with a prompt to read, while another is streaming
     pack: int  # tokens to embed in one step
@@ -31,9 +31,9 @@ class Pace:
     draft_overhead: float = 0.03  # of a draft model's step, beyond its share of the weights
 
 
-OUR_CPU = Pace(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.15, row=0.21))
-LLAMA_CPU = Pace(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.6, row=0.3))
-GPU = Pace(
+OUR_CPU = StepBudget(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.15, row=0.21))
+LLAMA_CPU = StepBudget(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.6, row=0.3))
+GPU = StepBudget(
     chunk=2048,
     shared_chunk=512,
     pack=2048,

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Image
-from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.llama.context import ImageRows
 from cortexlite.worker.llama.projector import Extent, Projector, Split
@@ -21,7 +21,7 @@ FILLER = 0
 _KEPT_BYTES = 2**28
 
 
-class Seen(NamedTuple):
+class ImageTokens(NamedTuple):
     """What stands for one image in a prompt. Its slices' starts count from its own."""
 
     tokens: list[int]
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
     parts: list[list[int] | Extent]
 
 
-class Sight:
+class ImageEncoder:
     def __init__(self, open_projector: Callable[[], Projector]) -> None:
         """The projector is loaded for the first image, so that text alone does not pay for it."""
         self._open = open_projector
@@ -54,7 +54,7 @@ class Sight:
             self._projector = self._projector or self._open()
             return self._projector
 
-    def look(self, images: list[Image]) -> list[Seen]:
+    def look(self, images: list[Image]) -> list[ImageTokens]:
         from cortexlite.worker.input.images import file_of, pixel_count  # Pillow is slow to import
 
         files = list(map(file_of, images))
@@ -66,17 +66,17 @@ class Sight:
             )
         return list(map(self._see, images, files))
 
-    def _see(self, image: Image, file: bytes) -> Seen:
+    def _see(self, image: Image, file: bytes) -> ImageTokens:
         from cortexlite.worker.input.images import decode
 
-        check_wanted()
-        name, seen = hashlib.sha256(file).hexdigest(), Seen([], [])
+        check_cancelled()
+        name, seen = hashlib.sha256(file).hexdigest(), ImageTokens([], [])
         with self._lock:
             layout = self._layouts.get(name)
         if layout is None:
-            picture = decode(image, file)
-            layout = self._lay_out(picture.size)
-            pixels = picture.resize(layout.size).tobytes()
+            bitmap = decode(image, file)
+            layout = self._lay_out(bitmap.size)
+            pixels = bitmap.resize(layout.size).tobytes()
             with self._lock:
                 self._layouts[name], self._pixels[name] = layout, pixels
         for index, part in enumerate(layout.parts):
@@ -106,8 +106,8 @@ class Sight:
                 with self._lock:
                     pixels = self._pixels.get(name)
                 if pixels is None:
-                    picture = decode(image, file_of(image))
-                    pixels = picture.resize(layout.size).tobytes()
+                    bitmap = decode(image, file_of(image))
+                    pixels = bitmap.resize(layout.size).tobytes()
                 self._splits[name] = self.projector.split(layout.size, pixels)
             self._encoded[key] = self.projector.encode(self._splits[name], index)
             if not any(isinstance(part, Extent) for part in layout.parts[index + 1 :]):

@@ -54,16 +54,16 @@ def pixel_count(image: Image, file: bytes) -> int:
 def decode(image: Image, file: bytes) -> Pillow.Image:
     """Upright and in RGB, with white behind what is transparent. Of an animation, the start."""
     with _reading(image):
-        picture: Pillow.Image = Pillow.open(io.BytesIO(file), formats=_FORMATS)
-        if picture.mode.startswith("I"):  # 16-bit grey, which converting would clip
-            picture = picture.convert("I").point(lambda value: value / 256)
-        if picture.has_transparency_data or picture.mode != "RGB":
-            picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
-        picture = ImageOps.exif_transpose(picture)
-    least = max(picture.size) // _NARROWEST
-    page = Pillow.new("RGB", (max(picture.width, least), max(picture.height, least)), "white")
-    page.paste(picture, mask=picture if picture.mode == "RGBA" else None)
+        bitmap: Pillow.Image = Pillow.open(io.BytesIO(file), formats=_FORMATS)
+        if bitmap.mode.startswith("I"):  # 16-bit grey, which converting would clip
+            bitmap = bitmap.convert("I").point(lambda value: value / 256)
+        if bitmap.has_transparency_data or bitmap.mode != "RGB":
+            bitmap = bitmap.convert("RGBA" if bitmap.has_transparency_data else "RGB")
+        bitmap.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
+        bitmap = ImageOps.exif_transpose(bitmap)
+    least = max(bitmap.size) // _NARROWEST
+    page = Pillow.new("RGB", (max(bitmap.width, least), max(bitmap.height, least)), "white")
+    page.paste(bitmap, mask=bitmap if bitmap.mode == "RGBA" else None)
     return page
 
 

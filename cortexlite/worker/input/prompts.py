@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.events import Text, Tokens
-from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, Persona, Tokenize
+from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, ModelSettings, Tokenize
 from cortexlite.ipc.loading import Load
-from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt
-from cortexlite.worker.input.image_encoder import Seen, Sight
+from cortexlite.worker.input.image_encoder import ImageEncoder, ImageTokens
 from cortexlite.worker.input.infill import around_middle, other_files
 from cortexlite.worker.llama.control_tokens import image_mark
 from cortexlite.worker.llama.model import LlamaModel
@@ -25,10 +25,10 @@ from cortexlite.worker.toolcalls.history import turn_starts, without_oldest
 _UNSEEN = "[An image, which this model cannot see.]"  # a tool's must not end an agent's loop
 
 
-class Prompter:
-    def __init__(self, model: LlamaModel, load: Load, sight: Sight | None) -> None:
-        self._sight = sight
-        self._blindness = f"{load.name} cannot see images. {load.blindness}".strip()
+class PromptBuilder:
+    def __init__(self, model: LlamaModel, load: Load, image_encoder: ImageEncoder | None) -> None:
+        self._image_encoder = image_encoder
+        self._why_no_vision = f"{load.name} cannot see images. {load.why_no_vision}".strip()
         self._encoder = lru_cache(maxsize=16)(self._new_encoder)
         self._vocabulary = model.vocabulary
         self._template = model.template("tool_use") or model.template()
@@ -47,19 +47,19 @@ class Prompter:
             "chat_template": self._template,
         }
 
-    def prompts(self, job: Generate, persona: Persona) -> list[Prompt]:
+    def prompts(self, job: Generate, settings: ModelSettings) -> list[Prompt]:
         grammar = None
         if job.constraint and not isinstance(job.prompts[0], Chat):
             rules = Rules({})
             grammar = rules.finish(rules.constraint(job.constraint))
         prompts = []
         for index, given in enumerate(job.prompts):
-            check_wanted()
+            check_cancelled()
             where = f"{job.param}[{index}]" if len(job.prompts) > 1 else job.param
             check = partial(self._check_text, where=where, param=job.param)
             if isinstance(given, Chat):
-                encoder = self._encoder(persona.template)
-                chat, seen = self._marked(_in_character(given, persona))
+                encoder = self._encoder(settings.template)
+                chat, seen = self._marked(_with_settings(given, settings))
                 if chat.truncate:
                     chat = self._fitted(chat, job, partial(self._length, encoder, seen, check))
                 prompt = encoder.encode(chat, job.constraint, check)
@@ -86,7 +86,7 @@ class Prompter:
             prompts.append(prompt)
         return prompts
 
-    def tokenize(self, job: Tokenize, persona: Persona) -> Tokens:
+    def tokenize(self, job: Tokenize, settings: ModelSettings) -> Tokens:
         vocabulary, room = self._vocabulary, max(self._context, limits.TOKENIZE_TOKENS)
 
         def check(text: str) -> None:
@@ -94,8 +94,8 @@ class Prompter:
                 raise InvalidInput(f"The text has more than {room} tokens to list.", "prompt")
 
         if isinstance(job.prompt, Chat):
-            chat, seen = self._marked(_in_character(job.prompt, persona))
-            ids = self._with_bos(self._encoder(persona.template).render(chat, check))
+            chat, seen = self._marked(_with_settings(job.prompt, settings))
+            ids = self._with_bos(self._encoder(settings.template).render(chat, check))
             ids = _with_images(Prompt(ids, plain_text, None), seen).tokens
         else:
             check(job.prompt)
@@ -116,31 +116,37 @@ class Prompter:
             )
         return ChatEncoder(template, self._vocabulary, partings=self._checkpoints)
 
-    def _marked(self, chat: Chat) -> tuple[Chat, list[Seen]]:
+    def _marked(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:
         """The chat with text in place of each image, and what each mark in that text stands for."""
         if not (images := chat.images):
             return chat, []
         numbers, messages = iter(range(len(images))), []
         for message in chat.messages:
-            if message.images and not self._sight and message.role != "tool":
+            if message.images and not self._image_encoder and message.role != "tool":
                 where = message.images[0].where
-                raise InvalidInput(f"'{where}' is an image, and {self._blindness}", where)
+                raise InvalidInput(f"'{where}' is an image, and {self._why_no_vision}", where)
             cuts = [0, *(image.at for image in message.images), len(message.content)]
             parts = [message.content[: cuts[1]]]
             for start, end in pairwise(cuts[1:]):
-                parts += [image_mark(next(numbers)) if self._sight else _UNSEEN]
+                parts += [image_mark(next(numbers)) if self._image_encoder else _UNSEEN]
                 parts += [message.content[start:end]]
-            text = ("" if self._sight else "\n").join(filter(None, parts))
+            text = ("" if self._image_encoder else "\n").join(filter(None, parts))
             messages.append(replace(message, content=text, images=[]))
-        if self._sight and len(images) > limits.IMAGES:
+        if self._image_encoder and len(images) > limits.IMAGES:
             where = images[limits.IMAGES].where
             raise InvalidInput(f"There are more than {limits.IMAGES} images.", where)
-        return replace(chat, messages=messages), self._sight.look(images) if self._sight else []
+        return replace(chat, messages=messages), self._image_encoder.look(
+            images
+        ) if self._image_encoder else []
 
     def _length(
-        self, encoder: ChatEncoder, seen: list[Seen], check: Callable[[str], None], chat: Chat
+        self,
+        encoder: ChatEncoder,
+        seen: list[ImageTokens],
+        check: Callable[[str], None],
+        chat: Chat,
     ) -> int:
-        check_wanted()
+        check_cancelled()
         tokens = self._with_bos(encoder.render(chat, check))
         return len(tokens) + sum(len(seen[~token].tokens) - 1 for token in tokens if token < 0)
 
@@ -209,20 +215,20 @@ class Prompter:
         )
 
 
-def _in_character(chat: Chat, persona: Persona) -> Chat:
+def _with_settings(chat: Chat, settings: ModelSettings) -> Chat:
     """The chat, with the catalog's settings where it has none of its own."""
-    lacks_system = persona.system and chat.messages[0].role != "system"
+    lacks_system = settings.system and chat.messages[0].role != "system"
     thinking = ("enable_thinking", "thinking", "reasoning_effort") if chat.effort else ()
     return replace(
         chat,
-        messages=[Message("system", persona.system or "")] * bool(lacks_system) + chat.messages,
-        truncate=persona.truncate if chat.truncate is None else chat.truncate,
-        variables={k: v for k, v in persona.variables.items() if k not in thinking}
+        messages=[Message("system", settings.system or "")] * bool(lacks_system) + chat.messages,
+        truncate=settings.truncate if chat.truncate is None else chat.truncate,
+        variables={k: v for k, v in settings.variables.items() if k not in thinking}
         | chat.variables,
     )
 
 
-def _with_images(prompt: Prompt, seen: list[Seen]) -> Prompt:
+def _with_images(prompt: Prompt, seen: list[ImageTokens]) -> Prompt:
     """The prompt with each image's cells in place of its one negative id."""
     tokens: list[int] = []
     slices, starts = [], []

@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.cancellation import check_cancelled
 
 _WIDE_FIELD = re.compile(r"[%:][^%{}]{0,8}?(\d{7}|\*|\{)")
 _WIDTH_TAKERS = frozenset(
@@ -104,7 +104,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             yield item
 
     def _check_time(self) -> None:
-        check_wanted()
+        check_cancelled()
         if time.thread_time() > self._deadline:
             raise InvalidInput(
                 f"The chat template ran for more than {self._seconds:.1f} s.", "messages"

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.kernels.library import Library, Unusable
+from cortexlite.worker.kernels.library import KernelLibrary, Unusable
 from cortexlite.worker.llama.graph import Graph, Tensor
 
 WEIGHT_TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "MXFP4", "F16", "BF16", "F32")
@@ -14,7 +14,7 @@ CACHE_TYPES = ("F16", "Q8_0")
 _TOLERANCE = 0.03  # each side rounds activations to eight bits in its own way
 
 
-def check(library: Library) -> None:
+def check(library: KernelLibrary) -> None:
     with library.in_use():
         ours = Graph()
     with ours, Graph() as theirs:

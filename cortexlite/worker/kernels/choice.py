@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.loading import Kernels
 from cortexlite.worker.kernels.check import WEIGHT_TYPES, check
-from cortexlite.worker.kernels.library import Library, Unusable, runnable
+from cortexlite.worker.kernels.library import KernelLibrary, Unusable, runnable
 from cortexlite.worker.llama.graph import type_id
 
 _FASTER_REPACKED = ("Q2_K", "IQ4_NL")  # the other types that llama.cpp repacks on x86 are ours
@@ -15,7 +15,7 @@ _FASTER_REPACKED = ("Q2_K", "IQ4_NL")  # the other types that llama.cpp repacks 
 
 @dataclass(frozen=True)
 class KernelChoice:
-    library: Library | None = None
+    library: KernelLibrary | None = None
     fallback: str | None = None  # why ours do not run, when nobody turned them off
 
     @property
@@ -44,7 +44,7 @@ def choose(wanted: Kernels) -> KernelChoice:
         names = [name for name in runnable() if wanted in ("auto", name)]
         if not names:
             raise Unusable(f"this processor or build lacks {wanted.replace('auto', 'avx2')}")
-        library = Library(names[0])
+        library = KernelLibrary(names[0])
         check(library)
     except Unusable as reason:
         if wanted != "auto":

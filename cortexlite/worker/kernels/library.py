@@ -20,7 +20,7 @@ class Unusable(Exception):
     """Why our kernels cannot run. The message follows "because"."""
 
 
-class Library:
+class KernelLibrary:
     def __init__(self, name: str, folder: Path = FOLDER) -> None:
         binding, commit = versions()
         # A build on a machine without git does not know its commit.
@@ -48,10 +48,10 @@ class Library:
             self.native.wrap_backends(cpu_device(), False)
 
 
-class Places:
+class KernelPositions:
     """The positions that the kernels of this thread's newest context keep for its cells."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: KernelLibrary) -> None:
         self._native = native = library.native
         native.newest_backend.restype = native.export_places.restype = ctypes.c_void_p
         self._backend = ctypes.c_void_p(native.newest_backend())

@@ -20,7 +20,7 @@ from cortexlite.worker.llama.model import LlamaModel, explain_failure
 Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
 
-_COUNT = struct.Struct("<Q")  # a state opens with this many bytes of `Places`
+_COUNT = struct.Struct("<Q")  # a state opens with this many bytes of `CellPositions`
 
 BATCH_ROWS = 2048
 MICRO_BATCH_ROWS = 512
@@ -63,7 +63,7 @@ class Needs(NamedTuple):
     compute: int
 
 
-class Places(Protocol):
+class CellPositions(Protocol):
     """What our kernels know of each cell's position, which must travel with the cell."""
 
     def export(self) -> bytes: ...
@@ -71,10 +71,10 @@ class Places(Protocol):
     def adopt(self, table: bytes) -> None: ...
 
 
-def measure(hollow: LlamaModel, load: Load, cells: int, slots: int) -> Needs:
+def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> Needs:
     """llama.cpp gives these sizes only to C++ and to its log."""
     with listening() as log:
-        llama_cpp.llama_free(_open(hollow, load, cells, slots))
+        llama_cpp.llama_free(_open(dry_run, load, cells, slots))
 
     def total(pattern: str) -> int:
         found = (re.search(pattern + r" size = +([\d.]+) MiB", line) for line in log)
@@ -93,7 +93,7 @@ class Context:
                 f"{model.path} does not say how to pool its tokens into one vector. "
                 "Use a GGUF file that has a pooling_type."
             )
-        self.places: Places | None = None
+        self.places: CellPositions | None = None
         # Its own copy waits for the next batch, and would then undo a restored checkpoint.
         self._copies_late = (model.metadata("general.architecture") or "").startswith("deepseek4")
         self._windowed = bool(model.window)

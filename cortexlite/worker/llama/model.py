@@ -28,14 +28,14 @@ class LlamaModel:
         cpu_experts: Sequence[int] = (),
         repack: bool = True,
         vocabulary_only: bool = False,
-        hollow: bool = False,
+        dry_run: bool = False,
     ) -> None:
-        """A `hollow` model is for measuring: it and its contexts take no memory."""
+        """A `dry_run` model is for measuring: it and its contexts take no memory."""
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.use_extra_bufts = repack
         params.vocab_only = vocabulary_only
-        if hollow:
+        if dry_run:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         if cpu_experts:
             names = rf"blk\.({'|'.join(map(str, cpu_experts))})\.ffn_.*exps".encode()

@@ -9,17 +9,17 @@ from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Build, Load, Probe, Profile, Ready
 from cortexlite.worker.engine.speculation import draft_model
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
-from cortexlite.worker.engine.step_budget import GPU, LLAMA_CPU, OUR_CPU, Pace
-from cortexlite.worker.input.image_encoder import Sight
-from cortexlite.worker.input.prompts import Prompter
+from cortexlite.worker.engine.step_budget import GPU, LLAMA_CPU, OUR_CPU, StepBudget
+from cortexlite.worker.input.image_encoder import ImageEncoder
+from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.kernels.choice import KernelChoice, choose
 from cortexlite.worker.llama.backend import features, gpus
 from cortexlite.worker.llama.context import Context, measure
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.llama.projector import Projector
 from cortexlite.worker.load.fit import Fit, usable
-from cortexlite.worker.tasks.embed import Embedding, Reranking
-from cortexlite.worker.tasks.generate import Generation
+from cortexlite.worker.tasks.embed import EmbeddingRunner, RerankRunner
+from cortexlite.worker.tasks.generate import GenerationRunner
 from cortexlite.worker.tasks.runner import Emit, Runner
 
 _ENCODER_BYTES = 2**28  # for a projector's graph
@@ -33,64 +33,68 @@ def describe_build(probe: Probe) -> Build:
 
 def profile(load: Load) -> Profile:
     """Measure a model without loading its weights, and fit it to this machine."""
-    hollow = LlamaModel(load.path, repack=False, hollow=True)
+    dry_run = LlamaModel(load.path, repack=False, dry_run=True)
     try:
-        if load.task == "generation" and not hollow.autoregressive:
+        if load.task == "generation" and not dry_run.autoregressive:
             raise ModelFailure(
                 f"{load.path} is not a decoder-only model, and no other kind generates."
             )
-        sizes = partial(measure, hollow, load)
+        sizes = partial(measure, dry_run, load)
         companions = load.projector.size + _ENCODER_BYTES if load.projector else 0
-        companions += _measure_draft(load, hollow)
+        companions += _measure_draft(load, dry_run)
         return Fit(
             load,
             gpus(),
             sizes,
-            recurrent=hollow.recurrent,
-            window=hollow.window,
+            recurrent=dry_run.recurrent,
+            window=dry_run.window,
             companions=companions,
         ).profile()
     finally:
-        hollow.free()
+        dry_run.free()
 
 
-def load_runner(load: Load, emit: Emit) -> tuple[Runner, Prompter, Ready]:
+def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     plan = load.profile
     assert plan
     load.context, load.cells = plan.max_length, plan.cells
     kernels, layers = choose(load.kernels), plan.gpu_layers
     repack = kernels.repacks(load.weights)
     model = LlamaModel(load.path, layers, cpu_experts=plan.cpu_experts, repack=repack)
-    prompter = Prompter(model, load, _sight(load, model, kernels))
-    pace = GPU if layers else OUR_CPU if kernels.library else LLAMA_CPU
+    prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
+    step_budget = GPU if layers else OUR_CPU if kernels.library else LLAMA_CPU
     runner: Runner
     with kernels.in_use():
         if load.task == "generation":
-            draft = _draft(load, model, kernels, pace)
-            runner = Generation(model, load, prompter, emit, pace, kernels, draft)
+            draft = _draft(load, model, kernels, step_budget)
+            runner = GenerationRunner(
+                model, load, prompt_builder, emit, step_budget, kernels, draft
+            )
         else:
-            runner = (Embedding if load.task == "embedding" else Reranking)(model, load, emit, pace)
+            runner = (EmbeddingRunner if load.task == "embedding" else RerankRunner)(
+                model, load, emit, step_budget
+            )
     where = f"CPU, {load.threads} thread{'s' * (load.threads > 1)}"
     if layers:
         names = ", ".join(f"{device.name} ({device.description})" for device in usable(gpus()))
         where = f"{names}, {layers} of {len(load.sizes.layers) + 1} layers"
     ready = Ready(
-        where, load.context, prompter.describe(), kernels.name, kernels.fallback, runner.slots
+        where, load.context, prompt_builder.describe(), kernels.name, kernels.fallback, runner.slots
     )
-    return runner, prompter, ready
+    return runner, prompt_builder, ready
 
 
-def _sight(load: Load, model: LlamaModel, kernels: KernelChoice) -> Sight | None:
+def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> ImageEncoder | None:
     def open_projector() -> Projector:
         assert load.projector and load.profile
         with kernels.in_use():
             gpu = bool(load.profile.gpu_layers)
             return Projector(load.projector.path, model, load.threads, gpu=gpu)
 
-    sight = Sight(open_projector) if load.projector else None
-    if sight and load.needs_projector:
-        _ = sight.projector
-    return sight
+    image_encoder = ImageEncoder(open_projector) if load.projector else None
+    if image_encoder and load.needs_projector:
+        _ = image_encoder.projector
+    return image_encoder
 
 
 def _draft_load(load: Load) -> Load:
@@ -100,25 +104,27 @@ def _draft_load(load: Load) -> Load:
 def _measure_draft(load: Load, target: LlamaModel) -> int:
     if not load.draft:
         return 0
-    hollow = LlamaModel(load.draft.path, repack=False, hollow=True)
+    dry_run = LlamaModel(load.draft.path, repack=False, dry_run=True)
     try:
-        pieces = zip_longest(hollow.vocabulary.all_pieces(), target.vocabulary.all_pieces())
+        pieces = zip_longest(dry_run.vocabulary.all_pieces(), target.vocabulary.all_pieces())
         for token, pair in enumerate(pieces):
             # Models of one family pad their vocabularies to different sizes.
             own, other = (b"" if not p or p.startswith(b"[PAD") else p for p in pair)
             if own != other:
                 raise ModelFailure(
-                    f"{hollow.path} cannot draft for {load.name}, because their vocabularies "
+                    f"{dry_run.path} cannot draft for {load.name}, because their vocabularies "
                     f"differ: token {token} is {own.decode(errors='replace')!r} in one and "
                     f"{other.decode(errors='replace')!r} in the other."
                 )
         own_load = _draft_load(load)
-        return load.draft.size + sum(measure(hollow, own_load, own_load.context, 1))
+        return load.draft.size + sum(measure(dry_run, own_load, own_load.context, 1))
     finally:
-        hollow.free()
+        dry_run.free()
 
 
-def _draft(load: Load, target: LlamaModel, kernels: KernelChoice, pace: Pace) -> DraftModel | None:
+def _draft(
+    load: Load, target: LlamaModel, kernels: KernelChoice, step_budget: StepBudget
+) -> DraftModel | None:
     if not load.draft:
         return None
     assert load.profile
@@ -129,6 +135,6 @@ def _draft(load: Load, target: LlamaModel, kernels: KernelChoice, pace: Pace) ->
     return DraftModel(
         Context(model, _draft_load(load), 1),
         min(model.vocabulary.size, target.vocabulary.size),
-        load.draft.size / read + pace.draft_overhead,
+        load.draft.size / read + step_budget.draft_overhead,
         recurrent=model.recurrent,
     )

@@ -8,12 +8,12 @@ import numpy as np
 
 from cortexlite.ipc.errors import InvalidInput, ModelFailure
 from cortexlite.ipc.events import Accepted, Failed, Score, Vector
-from cortexlite.ipc.jobs import Embed, Job, Persona, Rerank
+from cortexlite.ipc.jobs import Embed, Job, ModelSettings, Rerank
 from cortexlite.ipc.loading import Load
-from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.engine.packer import SLOTS, Input, Packer
 from cortexlite.worker.engine.sampling.sampler import Floats
-from cortexlite.worker.engine.step_budget import Pace
+from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import Context
 from cortexlite.worker.llama.control_tokens import ControlGuard
 from cortexlite.worker.llama.model import LlamaModel
@@ -29,9 +29,9 @@ _OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 
 
 class _Pooling(Packer):
-    def __init__(self, model: LlamaModel, load: Load, emit: Emit, pace: Pace) -> None:
+    def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
         self._context = Context(model, load, SLOTS)
-        super().__init__(self._vectors, min(pace.pack, load.context))
+        super().__init__(self._vectors, min(step_budget.pack, load.context))
         self.slots = SLOTS
         self._model = model
         self._vocabulary = model.vocabulary
@@ -43,7 +43,7 @@ class _Pooling(Packer):
         return self._context.pool([item.tokens for item in pack], self._model.dimensions)
 
     def _encode(self, text: str, where: str, *, truncate: bool, special: bool) -> list[int]:
-        check_wanted()
+        check_cancelled()
         vocabulary = self._vocabulary
         if floor := vocabulary.too_many_tokens(text, self._length):
             if not truncate:
@@ -65,8 +65,8 @@ class _Pooling(Packer):
         )
 
 
-class Embedding(_Pooling):
-    def prepare(self, job_id: int, job: Job, persona: Persona) -> tuple[Accepted, Start]:
+class EmbeddingRunner(_Pooling):
+    def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         assert isinstance(job, Embed)
         if job.dimensions and job.dimensions > self._model.dimensions:
             raise InvalidInput(
@@ -104,15 +104,15 @@ class Embedding(_Pooling):
         return tokens[: self._length - len(after)] + after
 
 
-class Reranking(_Pooling):
-    def __init__(self, model: LlamaModel, load: Load, emit: Emit, pace: Pace) -> None:
-        super().__init__(model, load, emit, pace)
+class RerankRunner(_Pooling):
+    def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
+        super().__init__(model, load, emit, step_budget)
         self._template = model.template("rerank")
         # A space before the document belongs to its first token.
         self._lead = " " if " {document}" in (self._template or "") else ""
         self._pairs = PairEmbeddings.of(model)
 
-    def prepare(self, job_id: int, job: Job, persona: Persona) -> tuple[Accepted, Start]:
+    def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         assert isinstance(job, Rerank)
         report = Countdown(job_id, len(job.documents), self._emit)
 

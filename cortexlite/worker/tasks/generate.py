@@ -8,23 +8,23 @@ import numpy as np
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.events import Accepted
-from cortexlite.ipc.jobs import Chat, Generate, Job, Persona
+from cortexlite.ipc.jobs import Chat, Generate, Job, ModelSettings
 from cortexlite.ipc.loading import Load
-from cortexlite.worker.cancellation import check_wanted
+from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.matcher import GrammarCompiler
-from cortexlite.worker.engine.kv.cache import Policy
-from cortexlite.worker.engine.kv.checkpoints import Archive
+from cortexlite.worker.engine.kv.cache import CachePolicy
+from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.kv.keys import keys_of
 from cortexlite.worker.engine.sampling.sampler import BAN, Sampler, split_seed
 from cortexlite.worker.engine.sequence import Sequence
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
-from cortexlite.worker.engine.step import Generator
-from cortexlite.worker.engine.step_budget import Pace
+from cortexlite.worker.engine.step import Engine
+from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.input.chat import Prompt
-from cortexlite.worker.input.prompts import Prompter
+from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.kernels.choice import KernelChoice
-from cortexlite.worker.kernels.library import Places
+from cortexlite.worker.kernels.library import KernelPositions
 from cortexlite.worker.llama.adapter import Adapters
 from cortexlite.worker.llama.backend import versions
 from cortexlite.worker.llama.context import Context
@@ -34,24 +34,24 @@ from cortexlite.worker.tasks.choice import Choice, PromptText
 from cortexlite.worker.tasks.runner import Countdown, Emit, Start, failure
 
 
-class Generation(Generator):
+class GenerationRunner(Engine):
     def __init__(
         self,
         model: LlamaModel,
         load: Load,
-        prompter: Prompter,
+        prompt_builder: PromptBuilder,
         emit: Emit,
-        pace: Pace,
+        step_budget: StepBudget,
         kernels: KernelChoice,
         draft: DraftModel | None,
     ) -> None:
         plan = load.profile
         assert plan
-        policy = Policy(
+        policy = CachePolicy(
             plan.slots, not plan.recurrent, plan.window, plan.own_windows, plan.state_bytes
         )
         context = Context(model, load, policy.slots)
-        context.places = Places(kernels.library) if kernels.library else None
+        context.places = KernelPositions(kernels.library) if kernels.library else None
         disk = None
         if load.cache_dir:
             devices = plan.gpu_layers, plan.cpu_experts, context.skips_idle_cells
@@ -60,8 +60,8 @@ class Generation(Generator):
         super().__init__(
             context,
             policy,
-            pace,
-            Archive(load.cache_memory, divisible=not policy.checkpoints, disk=disk),
+            step_budget,
+            CheckpointStore(load.cache_memory, divisible=not policy.checkpoints, disk=disk),
             speculate=load.speculate,
             fail=lambda job_id, error: emit(job_id, failure(error)),
             draft_model=draft,
@@ -69,17 +69,17 @@ class Generation(Generator):
         self.slots = policy.slots
         self._vocabulary = model.vocabulary
         self._load = load
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
         self._grammars = GrammarCompiler(model.vocabulary)
         self._emit = emit
         self._adapters = Adapters(model)
         self._ends = model.vocabulary.ends  # found now, so that the first reply does not wait
 
-    def prepare(self, job_id: int, job: Job, persona: Persona) -> tuple[Accepted, Start]:
+    def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         assert isinstance(job, Generate)
-        self._settle(job, persona)
-        adapter = self._adapters.get(persona.adapter, persona.scale) if persona.adapter else None
-        prompts = self._prompter.prompts(job, persona)
+        self._settle(job, settings)
+        adapter = self._adapters.get(settings.adapter, settings.scale) if settings.adapter else None
+        prompts = self._prompt_builder.prompts(job, settings)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         listed = {
             "echo": (job.logprobs or 0) if job.echo else None,
@@ -101,7 +101,7 @@ class Generation(Generator):
             PromptText(index, given, prompt.tokens, self._vocabulary)
             for index, (given, prompt) in enumerate(zip(job.prompts, prompts, strict=True))
         ]
-        namespace = repr((persona.adapter, persona.scale)) if adapter else ""
+        namespace = repr((settings.adapter, settings.scale)) if adapter else ""
         sequences = [
             sequence
             for prompt, text in zip(prompts, texts, strict=True)
@@ -118,7 +118,7 @@ class Generation(Generator):
 
         return Accepted(prompt_tokens, list(prompts[0].warnings)), start
 
-    def _settle(self, job: Generate, persona: Persona) -> None:
+    def _settle(self, job: Generate, settings: ModelSettings) -> None:
         """Check the job's token ids, and fill in what it leaves to the model."""
         named = {
             "logit_bias": list(job.logit_bias),
@@ -132,10 +132,10 @@ class Generation(Generator):
         job.logit_bias |= dict.fromkeys(self._vocabulary.suppressed, 2 * BAN)
         if job.seed is None:
             job.seed = secrets.randbits(64)
-        job.sampling = job.sampling.over(persona.sampling).over(job.defaults)
-        job.stops = job.stops or persona.stops
+        job.sampling = job.sampling.over(settings.sampling).over(job.defaults)
+        job.stops = job.stops or settings.stops
         if job.max_tokens is None:
-            job.max_tokens = persona.max_tokens
+            job.max_tokens = settings.max_tokens
         if isinstance(job.prompts[0], Chat) and job.prompts[0].must_call:
             job.stops = []  # any text is only a remark before the call
 
@@ -150,7 +150,7 @@ class Generation(Generator):
         namespace: str,
     ) -> list[Sequence]:
         assert job.seed is not None
-        check_wanted()
+        check_cancelled()
         param = job.constraint.param if job.constraint else "tools"
         grammar = self._grammars.compile(prompt.grammar, param) if prompt.grammar else None
         tokens = np.array(prompt.tokens, np.int32)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from cortexlite.ipc.errors import CortexliteError, ModelFailure
 from cortexlite.ipc.events import Accepted, Done, Event, Failed, Stats
-from cortexlite.ipc.jobs import Job, Persona
+from cortexlite.ipc.jobs import Job, ModelSettings
 
 Emit = Callable[[int, Event], None]
 Start = Callable[[], None]
@@ -25,7 +25,7 @@ def failure(error: Exception) -> Failed:
 class Runner(Protocol):
     slots: int  # how many sequences it runs at once
 
-    def prepare(self, job_id: int, job: Job, persona: Persona) -> tuple[Accepted, Start]:
+    def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         """On an intake thread: check a job, and return the answer and how to start it."""
 
     def cancel(self, job_id: int) -> None: ...

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from cortexlite.ipc.jobs import Tool
-from cortexlite.worker.constraints.enforce import Gap, report_gap
+from cortexlite.worker.constraints.enforce import UnenforcedKeyword, report_gap
 from cortexlite.worker.constraints.escaped import within_json_string
 from cortexlite.worker.constraints.lark import ANY, SPACE, Rules, either, quote, slashed
 from cortexlite.worker.constraints.schema import Schema, bare, parts, resolve, standalone, walk
@@ -54,7 +54,7 @@ def one_by_one(rules: Rules, tool: Tool) -> Schema:
     typed_others = others not in (True, False, {}) and not declared
     for keyword in (*_WHOLE_OBJECT, *["additionalProperties"] * typed_others):
         if keyword in schema:
-            gap = Gap("#", keyword, "this model writes arguments one by one")
+            gap = UnenforcedKeyword("#", keyword, "this model writes arguments one by one")
             report_gap(tool, gap, rules.warnings)
     closed = bool(found) or (others is False and tool.strict)
     whole = {"type": "object", "properties": found, "required": required}

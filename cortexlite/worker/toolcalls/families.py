@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from cortexlite.worker.toolcalls.literals import Literals
+from cortexlite.worker.toolcalls.literals import LiteralArguments
 from cortexlite.worker.toolcalls.marked import Marked, Wrapped
 from cortexlite.worker.toolcalls.notation import GEMMA, PYTHON, SPACED_JSON
-from cortexlite.worker.toolcalls.tags import Tags
+from cortexlite.worker.toolcalls.tags import TaggedArguments
 
 _NAMED = '{"name": "$name", "arguments": '
 
@@ -15,13 +15,13 @@ def _json_list(family: str, sign: str, opener: str, closer: str = "") -> Marked:
     return Marked(family, (sign,), opener, f"·{call}", ",", f"·]{closer}", first="·[")
 
 
-def _arg_tags(before: str = "", after: str = "") -> Tags:
+def _arg_tags(before: str = "", after: str = "") -> TaggedArguments:
     key, value = (f"{before}arg_{part}{after}>" for part in ("key", "value"))
-    return Tags(f"·<{key}$key</{key}·<{value}", f"</{value}")
+    return TaggedArguments(f"·<{key}$key</{key}·<{value}", f"</{value}")
 
 
 def _dsml(family: str, block: str) -> Marked:
-    parameter = Tags(
+    parameter = TaggedArguments(
         '·<｜DSML｜parameter name="$key" string="$type">',
         "</｜DSML｜parameter>",
         types={"string": "true", "": "false"},
@@ -58,7 +58,7 @@ FAMILIES = (
         "<|tool_call>",
         "call:$name$arguments<tool_call|>",
         "<|tool_call>",
-        arguments=Literals(GEMMA),
+        arguments=LiteralArguments(GEMMA),
     ),
     Marked(
         "LFM2",
@@ -68,7 +68,7 @@ FAMILIES = (
         ", ",
         "]<|tool_call_end|>",
         first="[",
-        arguments=Literals(PYTHON),
+        arguments=LiteralArguments(PYTHON),
     ),
     _dsml("DeepSeek V4", "tool_calls"),
     _dsml("DeepSeek V3.2", "function_calls"),
@@ -96,7 +96,7 @@ FAMILIES = (
         '<|open|>call tool="$name" index="$index"<|sep|>$arguments<|close|>call<|sep|>',
         "",
         "<|close|>tools<|sep|>",
-        arguments=Tags(
+        arguments=TaggedArguments(
             '<|open|>argument key="$key" type="$type"<|sep|>',
             "<|close|>argument<|sep|>",
             types={
@@ -114,7 +114,7 @@ FAMILIES = (
         f'·{_M3}<invoke name="$name">$arguments{_M3}</invoke>',
         "",
         f"·{_M3}</tool_call>",
-        arguments=Tags(f"{_M3}<$key>", f"{_M3}</$key>", nested=True),
+        arguments=TaggedArguments(f"{_M3}<$key>", f"{_M3}</$key>", nested=True),
     ),
     Marked(
         "MiniMax M2",
@@ -123,7 +123,7 @@ FAMILIES = (
         '·<invoke name="$name">$arguments·</invoke>',
         "",
         "·</minimax:tool_call>",
-        arguments=Tags('·<parameter name="$key">', "</parameter>"),
+        arguments=TaggedArguments('·<parameter name="$key">', "</parameter>"),
     ),
     Marked(
         "Hunyuan 3",
@@ -157,7 +157,7 @@ FAMILIES = (
         "<seed:tool_call>",
         "·<function=$name>$arguments·</function>·</seed:tool_call>",
         "·<seed:tool_call>",
-        arguments=Tags("·<parameter=$key>", "</parameter>"),
+        arguments=TaggedArguments("·<parameter=$key>", "</parameter>"),
     ),
     Marked(
         "Qwen XML",
@@ -168,7 +168,7 @@ FAMILIES = (
         "·«</tool_call>·»",
         first="\n<function=",
         lax=True,
-        arguments=Tags("\n<parameter=$key>\n", "\n</parameter>"),
+        arguments=TaggedArguments("\n<parameter=$key>\n", "\n</parameter>"),
     ),
     Marked(
         "MiniCPM 5",
@@ -176,7 +176,7 @@ FAMILIES = (
         '<function name="',
         '$name">$arguments·</function>',
         '·<function name="',
-        arguments=Tags('·<param name="$key">', "</param>", cdata=True),
+        arguments=TaggedArguments('·<param name="$key">', "</param>", cdata=True),
     ),
     replace(
         _COHERE,
@@ -193,7 +193,7 @@ FAMILIES = (
         ",",
         "·]·```·",
         first="·[",
-        arguments=Literals(SPACED_JSON),
+        arguments=LiteralArguments(SPACED_JSON),
     ),
     Wrapped(
         "Muse",
@@ -202,7 +202,7 @@ FAMILIES = (
         'to=$name<|message|><atem:function_calls>·<atem:invoke name="$name">$arguments'
         "·</atem:invoke>·</atem:function_calls>",
         "<|eom|><|start|>assistant ",
-        arguments=Tags('·<atem:parameter name="$key">', "</atem:parameter>"),
+        arguments=TaggedArguments('·<atem:parameter name="$key">', "</atem:parameter>"),
         content=("to=user<|message|>", "<|eom|>"),
         lead="<|start|>assistant",
     ),
@@ -212,7 +212,7 @@ FAMILIES = (
         "",
         '$name<|content_invoke_tool_json|>{"name":"$name","args":$arguments}<|end_message|>',
         "<|message_model|>",
-        arguments=Literals(SPACED_JSON),
+        arguments=LiteralArguments(SPACED_JSON),
         content=("<|content_text|>", "<|end_message|>"),
         lead="<|message_model|>",
     ),

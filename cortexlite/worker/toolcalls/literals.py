@@ -13,7 +13,7 @@ from cortexlite.worker.toolcalls.notation import JSON, Notation, read_value
 
 
 @dataclass(frozen=True)
-class Literals:
+class LiteralArguments:
     notation: Notation = JSON
 
     @property

@@ -9,7 +9,7 @@ from cortexlite.worker.constraints.lark import SPACE, Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern
 from cortexlite.worker.toolcalls.base import Format, Shape
-from cortexlite.worker.toolcalls.literals import Literals
+from cortexlite.worker.toolcalls.literals import LiteralArguments
 
 
 class Arguments(Protocol):
@@ -39,7 +39,7 @@ class Marked(Format):
     _: KW_ONLY
     first: str = ""
     lax: bool = False  # whether the model sometimes leaves out the opener
-    arguments: Arguments = field(default_factory=Literals)
+    arguments: Arguments = field(default_factory=LiteralArguments)
     calls_end_thinking: bool = True
 
     def __post_init__(self) -> None:

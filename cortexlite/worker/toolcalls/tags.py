@@ -28,7 +28,7 @@ _DEEPEST = 6  # levels of nested tags. A schema may refer to itself.
 
 
 @dataclass(frozen=True)
-class Tags:
+class TaggedArguments:
     open: str
     close: str  # plain text, but for any `$key`
     types: dict[str, str] = field(default_factory=dict)  # `$type` for each JSON type, or for ""

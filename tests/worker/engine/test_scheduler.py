@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from cortexlite.ipc.jobs import Sampling
-from cortexlite.worker.engine.kv.cache import Policy
-from cortexlite.worker.engine.kv.checkpoints import Archive
+from cortexlite.worker.engine.kv.cache import CachePolicy
+from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.sampling.sampler import Sampler
 from cortexlite.worker.engine.sequence import Sequence
-from cortexlite.worker.engine.step import Generator
-from cortexlite.worker.engine.step_budget import GPU, Pace
+from cortexlite.worker.engine.step import Engine
+from cortexlite.worker.engine.step_budget import GPU, StepBudget
 from cortexlite.worker.llama.context import CacheFull
 
 
@@ -101,10 +101,15 @@ class Listener:
 
 def engine(cells, policy, chunk=16, budget=10**6, real_cells=None):
     memory = Cells(cells, policy, real_cells)
-    pace = Pace(chunk, chunk // 2, pack=0, cost=GPU.cost)
-    archive = Archive(budget, divisible=policy.divisible)
-    return memory, Generator(
-        memory, policy, pace, archive, speculate=True, fail=lambda job, e: pytest.fail(repr(e))
+    step_budget = StepBudget(chunk, chunk // 2, pack=0, cost=GPU.cost)
+    checkpoint_store = CheckpointStore(budget, divisible=policy.divisible)
+    return memory, Engine(
+        memory,
+        policy,
+        step_budget,
+        checkpoint_store,
+        speculate=True,
+        fail=lambda job, e: pytest.fail(repr(e)),
     )
 
 
@@ -150,7 +155,7 @@ def test_every_sequence_gets_its_own_reply_and_nothing_leaks(seed, divisible):
     cells = random.choice([48, 100, 400])
     memory, generator = engine(
         cells,
-        Policy(random.choice([1, 2, 8, 16]), divisible),
+        CachePolicy(random.choice([1, 2, 8, 16]), divisible),
         budget=random.choice([0, 100, 10**6]),
     )
     stems = [random.choices(range(4), k=40) for _ in range(3)]
@@ -199,7 +204,7 @@ def test_every_sequence_gets_its_own_reply_and_nothing_leaks(seed, divisible):
 
 
 def test_a_prompt_is_decoded_once_for_all_its_choices_and_for_later_waves():
-    memory, generator = engine(4000, Policy(8))
+    memory, generator = engine(4000, CachePolicy(8))
     generator.add(job(0, [[0, 2] * 100], 40, 1))
     while busy(generator):
         generator.step()
@@ -207,7 +212,7 @@ def test_a_prompt_is_decoded_once_for_all_its_choices_and_for_later_waves():
 
 
 def test_a_large_request_does_not_shut_out_the_next():
-    _, generator = engine(4000, Policy(16))
+    _, generator = engine(4000, CachePolicy(16))
     generator.add(job(0, [[1]], 128, 50))
     generator.step()
     generator.add(small := job(1, [[2]], 1, 1))
@@ -216,7 +221,7 @@ def test_a_large_request_does_not_shut_out_the_next():
 
 
 def test_a_request_that_wants_every_cell_leaves_some_for_the_next():
-    _, generator = engine(4000, Policy(64), chunk=4000)
+    _, generator = engine(4000, CachePolicy(64), chunk=4000)
     generator.add(job(0, [Random(n).choices(range(4), k=180) for n in range(50)], 1, 50))
     generator.step()
     generator.add(small := job(1, [[2] * 200], 1, 1))
@@ -225,7 +230,7 @@ def test_a_request_that_wants_every_cell_leaves_some_for_the_next():
 
 
 def test_a_stream_advances_in_every_step_while_a_long_prompt_is_read():
-    memory, generator = engine(4000, Policy(8))
+    memory, generator = engine(4000, CachePolicy(8))
     generator.add(stream := job(0, [[1]], 1, 2000))
     generator.step()
     generator.add(long := job(1, [[0, 2] * 200], 1, 1))
@@ -237,7 +242,7 @@ def test_a_stream_advances_in_every_step_while_a_long_prompt_is_read():
 
 
 def test_a_prompt_that_is_paused_while_being_scored_gets_each_score_once():
-    _, generator = engine(400, Policy(8))
+    _, generator = engine(400, CachePolicy(8))
     generator.add(job(0, [[1]], 4, 390))
     generator.step()
     generator.add(scored := job(1, [[0, 2] * 150], 1, 0, scoring=True))
@@ -250,19 +255,19 @@ def test_a_prompt_that_is_paused_while_being_scored_gets_each_score_once():
 @pytest.mark.parametrize("budget", [700, 3000, 10**6])
 def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(divisible, budget):
     random = Random(budget)
-    memory, generator = engine(900, Policy(3, divisible), chunk=128, budget=budget)
+    memory, generator = engine(900, CachePolicy(3, divisible), chunk=128, budget=budget)
     stems = [random.choices(range(4), k=500) for _ in range(4)]
     for number in range(30):
         prompts = [[*random.choice(stems)[: random.randrange(300, 500)], number % 4] for _ in "ab"]
         finish(generator, job(number, prompts, 2, 20))
         assert generator.stats().cells_used == memory.used
-        assert sum(generator._cache.archive._sizes.values()) <= budget
+        assert sum(generator._cache.checkpoint_store._sizes.values()) <= budget
     assert memory.restored or budget < 10**6
 
 
 @pytest.mark.parametrize("length", [800, 1111, 1500, 1990])
 def test_a_state_that_cannot_be_cut_still_reuses_nine_tenths(length):
-    _, generator = engine(5000, Policy(4, divisible=False), chunk=256)
+    _, generator = engine(5000, CachePolicy(4, divisible=False), chunk=256)
     prompt = Random(0).choices(range(3), k=2000)
     finish(generator, job(0, [prompt], 1, 1))
     assert finish(generator, job(2, [[*prompt[:length], 3, 3]], 1, 1)).cached_tokens >= 0.9 * length
@@ -270,7 +275,7 @@ def test_a_state_that_cannot_be_cut_still_reuses_nine_tenths(length):
 
 
 def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():
-    _, generator = engine(1000, Policy(8), chunk=512)
+    _, generator = engine(1000, CachePolicy(8), chunk=512)
     generator.add(job(0, [[1] * 400], 1, 500))
     generator.step()
     generator.add(large := job(1, [[2] * 700], 1, 1))
@@ -286,12 +291,12 @@ def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():
 
 @pytest.mark.parametrize("divisible", [True, False])
 def test_all_complete_when_the_memory_has_fewer_cells_than_the_books(divisible):
-    _, generator = engine(1000, Policy(8, divisible), real_cells=200)
+    _, generator = engine(1000, CachePolicy(8, divisible), real_cells=200)
     finish(generator, job(0, [Random(n).choices(range(4), k=70) for n in range(6)], 2, 60))
 
 
 def test_idle_entries_are_capped_where_attention_reads_them():
-    memory, generator = engine(20_000, Policy(16), chunk=512)
+    memory, generator = engine(20_000, CachePolicy(16), chunk=512)
     memory.skips_idle_cells = False
     for number in range(8):
         finish(generator, job(number, [Random(number).choices(range(4), k=1000)], 1, 1))

@@ -4,7 +4,7 @@ from PIL import Image as Pillow
 
 from cortexlite.ipc.jobs import Image
 from cortexlite.worker.input.images import decode, file_of
-from tests.kit.pictures import encoded, plain, saved, word
+from tests.kit.images import encoded, plain, saved, word
 
 UPRIGHT = word("Up", size=(160, 96))
 TURNED = Pillow.Exif()

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from cortexlite.worker.kernels.library import FOLDER, Library, runnable
+from cortexlite.worker.kernels.library import FOLDER, KernelLibrary, runnable
 from cortexlite.worker.llama.graph import Graph, quantise
 
 BUILD = Path(os.environ.get("TEST_KERNELS", FOLDER))  # another build, such as a sanitized one
@@ -14,7 +14,7 @@ BUILD = Path(os.environ.get("TEST_KERNELS", FOLDER))  # another build, such as a
 @pytest.fixture(scope="session", params=runnable(BUILD))
 def library(request):
     """Each instruction set that this processor has."""
-    return Library(request.param, BUILD)
+    return KernelLibrary(request.param, BUILD)
 
 
 @pytest.fixture

@@ -31,9 +31,9 @@ def plan(tmp_path_factory):
 
     def fit(name, *devices, budget=100 * GIB, **options):
         load = describe_load(store.Model(name, (paths[name],)), LoadOptions(1, **options), budget)
-        hollow = LlamaModel(load.path, repack=False, hollow=True)
-        sizes = partial(measure, hollow, load)
-        return Fit(load, list(devices), sizes, recurrent=False, window=hollow.window).profile()
+        dry_run = LlamaModel(load.path, repack=False, dry_run=True)
+        sizes = partial(measure, dry_run, load)
+        return Fit(load, list(devices), sizes, recurrent=False, window=dry_run.window).profile()
 
     yield fit
     for path in paths.values():
@@ -85,7 +85,7 @@ def test_sliding_layers_cost_their_windows(plan):
 def test_llama_cpp_is_told_which_experts_stay(tmp_path):
     path = shapes.write(tmp_path / "mixture.gguf", "qwen3-coder-30b")
     with listening() as log:
-        LlamaModel(str(path), cpu_experts=[1, 40], repack=False, hollow=True)
+        LlamaModel(str(path), cpu_experts=[1, 40], repack=False, dry_run=True)
     path.unlink()
     moved = re.findall(r"blk\.(\d+)\.ffn_(\w+)_exps.*overridden", "".join(log))
     assert set(moved) == {(n, part) for n in ("1", "40") for part in ("gate", "up", "down")}

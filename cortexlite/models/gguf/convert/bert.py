@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gguf import MODEL_ARCH, GGUFWriter, PoolingType, get_tensor_name_map
 
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 from cortexlite.models.gguf.convert.tokenizer import write_wordpiece
 
 _POOLINGS = {
@@ -17,7 +17,7 @@ _POOLINGS = {
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
-def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
+def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     checkpoint.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     writer.add_layer_norm_eps(checkpoint.config["layer_norm_eps"])
     writer.add_causal_attention(False)
@@ -26,7 +26,7 @@ def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     write_wordpiece(writer, checkpoint)
 
 
-def tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:
     names = get_tensor_name_map(MODEL_ARCH.BERT, checkpoint.config["num_hidden_layers"])
     for name, tensor in checkpoint.tensors():
         stem, _, suffix = name.removeprefix("bert.").rpartition(".")
@@ -40,11 +40,11 @@ def tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
             yield f"{renamed}.{suffix}", tensor
 
 
-def _ranks(checkpoint: Checkpoint) -> bool:
+def _ranks(checkpoint: HubCheckpoint) -> bool:
     return bool(checkpoint.config["architectures"] == ["BertForSequenceClassification"])
 
 
-def _pooling(checkpoint: Checkpoint) -> PoolingType:
+def _pooling(checkpoint: HubCheckpoint) -> PoolingType:
     if _ranks(checkpoint):
         if len(checkpoint.config.get("id2label", ())) != 1:
             raise checkpoint.refusal("it is a classifier with several labels, not a reranker")

@@ -18,14 +18,14 @@ from cortexlite.ipc.errors import InvalidInput
 Tensor = NDArray[np.float32]
 
 
-class Checkpoint:
+class HubCheckpoint:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.name = name
         self.config = self.json("config.json")
         self._prefixes = {"": ""}
 
-    def part(self, key: str, prefixes: dict[str, str]) -> "Checkpoint":
+    def part(self, key: str, prefixes: dict[str, str]) -> "HubCheckpoint":
         """One model inside this one: the config under `key`, and these tensors, renamed."""
         part = copy(self)
         part.config, part._prefixes = self.config[key], prefixes

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gguf import GGUFWriter
 
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 
 _ENCODER = {
     "embeddings.patch_embedding": "v.patch_embd",
@@ -25,17 +25,17 @@ _LAYER = {
 }
 
 
-def text_model(checkpoint: Checkpoint) -> Checkpoint:
+def text_model(checkpoint: HubCheckpoint) -> HubCheckpoint:
     text = checkpoint.part("text_config", {"model.text_model.": "model.", "lm_head.": "lm_head."})
     text.require(model_type="llama", use_resampler=False, qk_layer_norms=False)
     return text
 
 
-def encoder(checkpoint: Checkpoint) -> Checkpoint:
+def encoder(checkpoint: HubCheckpoint) -> HubCheckpoint:
     return checkpoint.part("vision_config", {"model.vision_model.": "", "model.connector.": ""})
 
 
-def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
+def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     vision, pictures = encoder(checkpoint), checkpoint.json("preprocessor_config.json")
     vision.require(hidden_act="gelu_pytorch_tanh", num_channels=3)
     config = vision.config
@@ -57,7 +57,7 @@ def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     writer.add_uint32("clip.vision.preproc_image_size", pictures["size"]["longest_edge"])
 
 
-def tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in encoder(checkpoint).tensors():
         stem, _, suffix = name.rpartition(".")
         layer = re.fullmatch(r"encoder\.layers\.(\d+)\.(.*)", stem)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
 
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 from cortexlite.models.gguf.convert.tokenizer import write_bpe
 
 
-def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
+def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     checkpoint.require(hidden_act="silu", quantization_config=None, rope_interleaved=False)
     config, rope = checkpoint.config, _rope(checkpoint)
     if rope["rope_type"] not in ("default", "llama3"):
@@ -33,7 +33,7 @@ def describe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     write_bpe(writer, checkpoint)
 
 
-def tensors(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:
     config, rope = checkpoint.config, _rope(checkpoint)
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     if rope["rope_type"] == "llama3":
@@ -53,7 +53,7 @@ def _head_size(config: Any) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def _rope(checkpoint: Checkpoint) -> dict[str, Any]:
+def _rope(checkpoint: HubCheckpoint) -> dict[str, Any]:
     config = checkpoint.config
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     theta = config.get("rope_theta", 10000.0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
 
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 from cortexlite.models.gguf.convert.llama import pair_rotary_halves
 from cortexlite.models.gguf.header import Header
 
@@ -14,7 +14,7 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.
 _VARIANTS = ("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "layer_replication")
 
 
-def describe(writer: GGUFWriter, adapter: Checkpoint, base: Header) -> None:
+def describe(writer: GGUFWriter, adapter: HubCheckpoint, base: Header) -> None:
     config = adapter.json("adapter_config.json")
     if base.architecture != "llama":
         raise adapter.refusal(f"its base's architecture is {base.architecture}, not Llama")
@@ -28,7 +28,7 @@ def describe(writer: GGUFWriter, adapter: Checkpoint, base: Header) -> None:
     writer.add_float32("adapter.lora.alpha", 0)  # each module's own is folded into its tensors
 
 
-def tensors(adapter: Checkpoint, base: Header) -> Iterator[tuple[str, Tensor]]:
+def tensors(adapter: HubCheckpoint, base: Header) -> Iterator[tuple[str, Tensor]]:
     config = adapter.json("adapter_config.json")
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, 1024)
     head = base.number("attention.key_length") or base.width // base.number("attention.head_count")

@@ -4,7 +4,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -18,7 +18,7 @@ _PRE_TOKENIZERS = {
 }
 
 
-def write_bpe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
+def write_bpe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     tokenizer = _read(checkpoint, "BPE")
     model = tokenizer["model"]
     splits = tuple(map(_describe_split, _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")))
@@ -53,7 +53,7 @@ def write_bpe(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
         writer.add_chat_template(template)
 
 
-def write_wordpiece(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
+def write_wordpiece(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     tokenizer = _read(checkpoint, "WordPiece")
     normalizer = tokenizer.get("normalizer") or {}
     if not (
@@ -91,7 +91,7 @@ def write_wordpiece(writer: GGUFWriter, checkpoint: Checkpoint) -> None:
     )
 
 
-def _read(checkpoint: Checkpoint, kind: str) -> Any:
+def _read(checkpoint: HubCheckpoint, kind: str) -> Any:
     tokenizer = checkpoint.json("tokenizer.json")
     if not tokenizer:
         raise checkpoint.refusal("it has no tokenizer.json")
@@ -115,7 +115,7 @@ def _describe_split(step: Any) -> str:
     return "unknown"
 
 
-def _token_table(checkpoint: Checkpoint, tokenizer: Any) -> tuple[list[str], list[TokenType]]:
+def _token_table(checkpoint: HubCheckpoint, tokenizer: Any) -> tuple[list[str], list[TokenType]]:
     table = {i: (token, TokenType.NORMAL) for token, i in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens", []):
         if added.get("lstrip") or added.get("rstrip") or added.get("single_word"):

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as TensorType
 
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.gguf.convert import bert, idefics, llama, lora
-from cortexlite.models.gguf.convert.checkpoint import Checkpoint, Tensor
+from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 from cortexlite.models.gguf.header import Header
 from cortexlite.models.progress import Progress, Report
 
@@ -35,7 +35,7 @@ _FILE_TYPES = {
 _KEPT_EXACT = ("position_embd.", "token_types.", "cls.", "v.patch_embd.", "v.position_embd.")
 
 
-def weight_type(checkpoint: Checkpoint, wanted: str | None) -> str:
+def weight_type(checkpoint: HubCheckpoint, wanted: str | None) -> str:
     """The type to convert to. It needs only config.json, so a refusal costs no download."""
     declared = (checkpoint.config.get("architectures") or ["not stated"])[0]
     if declared not in _ARCHITECTURES:
@@ -49,23 +49,23 @@ def weight_type(checkpoint: Checkpoint, wanted: str | None) -> str:
     return chosen
 
 
-def estimated_size(checkpoint: Checkpoint, kind: str) -> int:
+def estimated_size(checkpoint: HubCheckpoint, kind: str) -> int:
     block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
     return checkpoint.parameters() * block_bytes // block
 
 
-def loaded_share(checkpoint: Checkpoint, kind: str) -> float:
+def loaded_share(checkpoint: HubCheckpoint, kind: str) -> float:
     """The converted size, for each byte of the checkpoint."""
     block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
     return block_bytes / block / (2 if "16" in str(stored) else 4)
 
 
-def has_projector(checkpoint: Checkpoint) -> bool:
+def has_projector(checkpoint: HubCheckpoint) -> bool:
     return bool(checkpoint.config["architectures"][0] == _SEEING)
 
 
-def write_gguf(checkpoint: Checkpoint, kind: str, target: Path, report: Report) -> None:
+def write_gguf(checkpoint: HubCheckpoint, kind: str, target: Path, report: Report) -> None:
     architecture, module = _ARCHITECTURES[checkpoint.config["architectures"][0]]
     with _writer(checkpoint, architecture, kind, target) as writer:
         if has_projector(checkpoint):
@@ -80,7 +80,7 @@ def write_gguf(checkpoint: Checkpoint, kind: str, target: Path, report: Report) 
         _add_tensors(writer, module.tensors(checkpoint), kind, checkpoint, report)
 
 
-def write_projector(checkpoint: Checkpoint, target: Path, report: Report) -> None:
+def write_projector(checkpoint: HubCheckpoint, target: Path, report: Report) -> None:
     with _writer(checkpoint, "clip", "F16", target) as writer:
         idefics.describe(writer, checkpoint)
         _add_tensors(
@@ -88,7 +88,7 @@ def write_projector(checkpoint: Checkpoint, target: Path, report: Report) -> Non
         )
 
 
-def write_adapter(adapter: Checkpoint, base: Header, target: Path, report: Report) -> None:
+def write_adapter(adapter: HubCheckpoint, base: Header, target: Path, report: Report) -> None:
     with _writer(adapter, base.architecture, "F32", target) as writer:
         lora.describe(writer, adapter, base)
         _add_tensors(writer, lora.tensors(adapter, base), "F32", adapter, report)
@@ -96,7 +96,7 @@ def write_adapter(adapter: Checkpoint, base: Header, target: Path, report: Repor
 
 @contextmanager
 def _writer(
-    checkpoint: Checkpoint, architecture: str, kind: str, target: Path
+    checkpoint: HubCheckpoint, architecture: str, kind: str, target: Path
 ) -> Iterator[gguf.GGUFWriter]:
     writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
     # Tensors wait on the target's own disk: the system's temporary folder may be memory.
@@ -122,7 +122,7 @@ def _add_tensors(
     writer: gguf.GGUFWriter,
     tensors: Iterable[tuple[str, Tensor]],
     kind: str,
-    source: Checkpoint,
+    source: HubCheckpoint,
     report: Report,
 ) -> None:
     done, total = 0, source.parameters()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from cortexlite.worker.engine.kv.checkpoints import Archive, Checkpoint, Entry, latest
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore, SavedPrefix, latest
 from cortexlite.worker.engine.kv.keys import Keys, common_length, unplaced
 from cortexlite.worker.llama.context import State
 
@@ -19,7 +19,7 @@ _WORTH_RESTORING = 64
 
 
 @dataclass(frozen=True)
-class Policy:
+class CachePolicy:
     """What a model's memory allows."""
 
     slots: int
@@ -56,10 +56,12 @@ NO_PREFIX = Prefix(-1, 0)
 
 
 class KVCache:
-    def __init__(self, memory: Memory, cells: int, policy: Policy, archive: Archive) -> None:
+    def __init__(
+        self, memory: Memory, cells: int, policy: CachePolicy, checkpoint_store: CheckpointStore
+    ) -> None:
         self.cells = cells
         self.policy = policy
-        self.archive = archive
+        self.checkpoint_store = checkpoint_store
         self.used = 0
         self.lengths = [0] * policy.slots
         self._memory = memory
@@ -100,7 +102,7 @@ class KVCache:
         """A slot that holds `prefix`, or nothing if that fails. One must be free or idle."""
         source, length, _ = prefix
         if self._supersedes(prefix, prompt_length):
-            self._archive(slot := source, kept=length)
+            self._checkpoint_store(slot := source, kept=length)
             del self._idle[slot]
         else:
             slot = self._empty_slot(sparing=source)
@@ -114,12 +116,12 @@ class KVCache:
 
     def recall(self, keys: Keys, beat: int, room: int) -> int | None:
         """A slot with an archived start of `keys`, if one is well over `beat` long and fits."""
-        found, length = self.archive.find(keys)
+        found, length = self.checkpoint_store.find(keys)
         if not found or len(found.keys) > room:
             return None
         if length - beat < max(_WORTH_RESTORING, len(found.keys) // 32):
             return None
-        if not (entry := self.archive.open(found)) or (state := entry.whole.state) is None:
+        if not (entry := self.checkpoint_store.open(found)) or (state := entry.whole.state) is None:
             return None
         checkpoints = [(c, c.state) for c in entry.checkpoints if c.length <= length]
         slot = self._empty_slot()
@@ -129,11 +131,11 @@ class KVCache:
             self._memory.truncate(slot, 0)
             return slot
         self.extend(slot, entry.keys)
-        # Making room has filled the archive, and may have pushed these out of it.
+        # Making room has filled the checkpoint store, and may have pushed these out of it.
         self._checkpoints[slot] = [Checkpoint(c.length, s) for c, s in checkpoints if s is not None]
         self._go_back(slot, length, forked=False)
         for checkpoint in self._checkpoints[slot]:
-            self.archive.keep(checkpoint)
+            self.checkpoint_store.keep(checkpoint)
         return slot
 
     def snapshot(self, slot: int) -> Checkpoint:
@@ -143,13 +145,13 @@ class KVCache:
         """Keep a way back to where a slot now stands."""
         if (checkpoint := self.snapshot(slot)).state is not None:
             self._checkpoints[slot].append(checkpoint)
-            self.archive.keep(checkpoint)
+            self.checkpoint_store.keep(checkpoint)
 
     def refresh(self, slot: int, lengths: Iterable[int]) -> None:
         """Count the checkpoints that serve these lengths as just used."""
         for length in lengths:
             if checkpoint := latest(self._checkpoints[slot], length):
-                self.archive.keep(checkpoint)
+                self.checkpoint_store.keep(checkpoint)
 
     def rewind(self, slot: int, checkpoint: Checkpoint | None) -> None:
         """Take a slot back to a checkpoint or, failing that, to its start."""
@@ -250,17 +252,19 @@ class KVCache:
         self._shared[slot] = self._shared[:, slot] = shared
 
     def _evict(self, slot: int) -> None:
-        self._archive(slot)
+        self._checkpoint_store(slot)
         self.truncate(slot, 0)
         del self._idle[slot]
         self._free.append(slot)
 
-    def _archive(self, slot: int, kept: int = 0) -> None:
+    def _checkpoint_store(self, slot: int, kept: int = 0) -> None:
         """Save a slot that is about to lose all but its first `kept` tokens."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
-        if lost >= _WORTH_SAVING and self.archive.lacks(keys):
-            state = self._memory.save(slot, partial=False, limit=self.archive.largest)
+        if lost >= _WORTH_SAVING and self.checkpoint_store.lacks(keys):
+            state = self._memory.save(slot, partial=False, limit=self.checkpoint_store.largest)
             if state is not None:
                 whole = Checkpoint(len(keys), state)
-                self.archive.add(Entry(keys.copy(), whole, list(self._checkpoints[slot])))
+                self.checkpoint_store.add(
+                    SavedPrefix(keys.copy(), whole, list(self._checkpoints[slot]))
+                )

@@ -22,7 +22,7 @@ class Checkpoint:
 
 
 @dataclass(eq=False)
-class Entry:
+class SavedPrefix:
     keys: Keys
     whole: Checkpoint
     checkpoints: list[Checkpoint]
@@ -33,11 +33,11 @@ class Entry:
 class Disk(Protocol):
     size: int
 
-    def entries(self) -> list[Entry]: ...
+    def entries(self) -> list[SavedPrefix]: ...
 
-    def write(self, entry: Entry) -> None: ...
+    def write(self, entry: SavedPrefix) -> None: ...
 
-    def read(self, entry: Entry) -> Entry | None: ...
+    def read(self, entry: SavedPrefix) -> SavedPrefix | None: ...
 
 
 def latest(checkpoints: Iterable[Checkpoint], length: int) -> Checkpoint | None:
@@ -46,7 +46,7 @@ def latest(checkpoints: Iterable[Checkpoint], length: int) -> Checkpoint | None:
     return max(usable, key=lambda checkpoint: checkpoint.length, default=None)
 
 
-class Archive:
+class CheckpointStore:
     def __init__(self, budget: int, *, divisible: bool, disk: Disk | None = None) -> None:
         """With `divisible`, any start of an entry can be used, and not only its checkpoints."""
         self.budget = budget
@@ -75,7 +75,7 @@ class Archive:
     def lacks(self, keys: Keys) -> bool:
         return self.find(keys)[1] + _SLIGHT < len(keys)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: SavedPrefix) -> None:
         for old in list(self._entries):
             reach = self._reach(entry, common_length(old.keys, entry.keys))
             if reach + _SLIGHT >= len(old.keys):
@@ -90,15 +90,15 @@ class Archive:
         else:
             self.keep(entry.whole)
 
-    def find(self, keys: Keys) -> tuple[Entry | None, int]:
+    def find(self, keys: Keys) -> tuple[SavedPrefix | None, int]:
         """The entry that has the longest usable start of `keys`, and that length."""
         found = ((e, self._reach(e, common_length(e.keys, keys))) for e in self._entries)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
-    def open(self, entry: Entry) -> Entry | None:
+    def open(self, entry: SavedPrefix) -> SavedPrefix | None:
         """An entry with its states at hand. None if its file is gone or damaged."""
         self._entries.remove(entry)
-        opened: Entry | None = entry
+        opened: SavedPrefix | None = entry
         if entry.whole.state is not None:
             self.keep(entry.whole)
         else:
@@ -110,11 +110,11 @@ class Archive:
         for entry in self._entries:
             self._file(entry)
 
-    def _file(self, entry: Entry) -> None:
+    def _file(self, entry: SavedPrefix) -> None:
         if self._disk and not entry.file and entry.whole.state is not None:
             self._disk.write(entry)
 
-    def _reach(self, entry: Entry, common: int) -> int:
+    def _reach(self, entry: SavedPrefix, common: int) -> int:
         if self._divisible or common == len(entry.keys):
             return common
         if entry.whole.state is None:

@@ -19,7 +19,7 @@ import numpy as np
 from msgspec import Struct
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.worker.engine.kv.checkpoints import Checkpoint, Entry
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, SavedPrefix
 from cortexlite.worker.engine.kv.keys import Keys
 
 VERSION = 2
@@ -48,7 +48,7 @@ class CacheFolder:
                 f"--cache-dir {folder} cannot be written: {error.strerror}."
             ) from None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[SavedPrefix]:
         found = []
         for _, _, path in self._trim():
             if path.match(f"{self._key[:16]}-*.kv"):
@@ -60,10 +60,10 @@ class CacheFolder:
                         path.unlink()
                         continue
                     filed = tuple(length for length, _ in head.states[1:])
-                    found.append(Entry(keys, Checkpoint(len(keys), None), [], path, filed))
+                    found.append(SavedPrefix(keys, Checkpoint(len(keys), None), [], path, filed))
         return found
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: SavedPrefix) -> None:
         kept = [
             (c.length, c.state) for c in (entry.whole, *entry.checkpoints) if c.state is not None
         ]
@@ -95,7 +95,7 @@ class CacheFolder:
             if draft:
                 Path(draft).unlink(missing_ok=True)
 
-    def read(self, entry: Entry) -> Entry | None:
+    def read(self, entry: SavedPrefix) -> SavedPrefix | None:
         assert entry.file
         with suppress(OSError):
             with suppress(*_DAMAGED), entry.file.open("rb") as file:
@@ -106,7 +106,7 @@ class CacheFolder:
                 if file.read() == check.to_bytes(4) and np.array_equal(keys, entry.keys):
                     os.utime(entry.file)
                     whole, *rest = map(Checkpoint, (length for length, _ in head.states), states)
-                    return Entry(keys, whole, rest)
+                    return SavedPrefix(keys, whole, rest)
             entry.file.unlink()
         return None
 

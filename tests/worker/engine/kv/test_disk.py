@@ -4,14 +4,14 @@ from random import Random
 import numpy as np
 import pytest
 
-from cortexlite.worker.engine.kv.checkpoints import Checkpoint, Entry
+from cortexlite.worker.engine.kv.checkpoints import Checkpoint, SavedPrefix
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from tests.kit.server import CHAT, Running, cortexlite, failure_line
 
 
 def entry(seed):
     tokens, state = np.full(10, seed, np.int64), np.full(1000, seed, np.uint8)
-    return Entry(tokens, Checkpoint(10, state), [Checkpoint(4, state[:50])])
+    return SavedPrefix(tokens, Checkpoint(10, state), [Checkpoint(4, state[:50])])
 
 
 def test_files_are_private_and_belong_to_their_settings(tmp_path):

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Image, Message, ToolCall
-from cortexlite.protocols.conversation import joined, past_call, unseen
+from cortexlite.protocols.chat_checks import joined, past_call, unseen
 from cortexlite.protocols.openai.tools import custom_arguments
 
 Role = Literal["system", "developer", "user", "assistant", "tool", "function"]

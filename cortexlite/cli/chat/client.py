@@ -17,7 +17,7 @@ from cortexlite.local_http import PLAIN_HTTP
 from cortexlite.sidecar import Server, ServerError
 
 
-class Link:
+class ChatClient:
     def __init__(
         self, catalogs: list[Path], folders: list[Path], flags: dict[str, str], remote: Remote
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from cortexlite.cli.chat.link import Link
+from cortexlite.cli.chat.client import ChatClient
 from cortexlite.cli.output import printable, say
 from cortexlite.ipc.errors import InvalidInput
 
@@ -47,11 +47,11 @@ def image_paths(text: str) -> dict[str, Path]:
     return found
 
 
-class Conversation:
+class ChatSession:
     def __init__(
-        self, link: Link, system: str | None, settings: dict[str, Any], *, verbose: bool
+        self, client: ChatClient, system: str | None, settings: dict[str, Any], *, verbose: bool
     ) -> None:
-        self.link = link
+        self.client = client
         self.system = system
         self.settings = settings  # fields of each request
         self.verbose = verbose
@@ -68,7 +68,7 @@ class Conversation:
 
     def ask(self, typed: str, piped: str = "") -> None:
         """Print the reply. One that Ctrl-C cuts is kept as far as it got."""
-        for spelling, path in image_paths(typed).items() if self.link.sees else ():
+        for spelling, path in image_paths(typed).items() if self.client.sees else ():
             self.attach([path])
             say(f"Added the image {path}")
             typed = typed.replace(spelling, "").strip()
@@ -90,7 +90,9 @@ class Conversation:
         """The turns, without the oldest if they leave a reply too little room."""
         turns, share = self.turns, 7 / 8
         while turns:
-            counted = self.link.call("/tokenize", {"messages": self._messages([*turns, question])})
+            counted = self.client.call(
+                "/tokenize", {"messages": self._messages([*turns, question])}
+            )
             if counted["count"] <= share * counted["max_model_len"]:
                 break
             turns, share = turns[2:], 5 / 8  # each drop costs the cached prompt, so make it last
@@ -105,7 +107,7 @@ class Conversation:
         thinking, ending = False, None
         timings: dict[str, float] = {}
         try:
-            for chunk in self.link.stream(self.settings | body):
+            for chunk in self.client.stream(self.settings | body):
                 (choice,) = chunk["choices"]
                 ending, timings = choice["finish_reason"], chunk.get("timings", timings)
                 if thought := choice["delta"].get("reasoning_content"):

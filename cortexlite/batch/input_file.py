@@ -41,7 +41,7 @@ class _Line(_Named):
     method: str = "POST"
 
 
-class Source:
+class InputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.count = 0
