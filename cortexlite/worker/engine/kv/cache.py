@@ -102,7 +102,7 @@ class KVCache:
         """A slot that holds `prefix`, or nothing if that fails. One must be free or idle."""
         source, length, _ = prefix
         if self._supersedes(prefix, prompt_length):
-            self._checkpoint_store(slot := source, kept=length)
+            self._save_prefix(slot := source, kept=length)
             del self._idle[slot]
         else:
             slot = self._empty_slot(sparing=source)
@@ -252,12 +252,12 @@ class KVCache:
         self._shared[slot] = self._shared[:, slot] = shared
 
     def _evict(self, slot: int) -> None:
-        self._checkpoint_store(slot)
+        self._save_prefix(slot)
         self.truncate(slot, 0)
         del self._idle[slot]
         self._free.append(slot)
 
-    def _checkpoint_store(self, slot: int, kept: int = 0) -> None:
+    def _save_prefix(self, slot: int, kept: int = 0) -> None:
         """Save a slot that is about to lose all but its first `kept` tokens."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
