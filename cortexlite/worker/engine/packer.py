@@ -19,6 +19,7 @@ class Input(NamedTuple):
 
 class Packer:
     def __init__(self, pool: Callable[[list[Input]], Floats], budget: int) -> None:
+        """`pool` runs a batch and returns one vector for each input. `budget` is in tokens."""
         self._pool = pool
         self._budget = budget
         self._queues: dict[int, deque[Input]] = {}  # by job, in turn order; shortest input first
@@ -30,7 +31,7 @@ class Packer:
         self._queues.pop(job, None)
 
     def close(self) -> None:
-        """It caches nothing."""
+        """There is no cache to write."""
 
     def stats(self) -> Stats:
         return Stats(waiting=sum(map(len, self._queues.values())))
@@ -46,7 +47,7 @@ class Packer:
         turn = next(iter(self._queues))
         pack = [self._queues[turn].pop()]
         room = self._budget - len(pack[0].tokens)
-        self._queues[turn] = self._queues.pop(turn)
+        self._queues[turn] = self._queues.pop(turn)  # to the back of the line
         for job, queue in list(self._queues.items()):
             while queue and len(queue[0].tokens) <= room and len(pack) < SLOTS:
                 pack.append(queue.popleft())

@@ -1,243 +1,311 @@
-"""Decides who runs, and what the next batch holds. It calls no model, so tests need none."""
+"""Continuous batching: which sequences run, and what the next batch holds.
+
+Each step of the engine asks three things, in this order:
+
+1. `admit`: preempted sequences start first, then one sequence of each job in turn. Each starts
+   from its longest prefix in the cache.
+2. `plan_prefill`: chunked prefill. A budget of prompt tokens goes to those who have waited longest.
+3. `plan_decode`: every decoding sequence gets its next token. When the KV cache is full, idle
+   prefixes are evicted, and then the youngest sequences are preempted, to be recomputed later.
+
+Nothing here calls a model, so tests need none.
+"""
 
 import time
 from collections import deque
+from dataclasses import dataclass
 from itertools import count, islice
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from cortexlite.worker.engine.kv.cache import KVCache, Prefix
+from cortexlite.worker.engine.kv.checkpoints import spaced_lengths
 from cortexlite.worker.engine.kv.keys import Slice, common_length
-from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.sequence import Admission, Sequence, SequenceStatus
 from cortexlite.worker.llama.adapter import Adapter
 
-_WORTH_WAITING = 16  # tokens of common prefix
-_HEADROOM = 16  # cells for each running sequence to grow into before anyone is paused
-_RESERVED = 16  # one cell in this many is kept for jobs that have nothing running
-_MOST_PASSES = 16  # sequences that may start ahead of one that waits for cells
-_INTERVAL = 0.92  # of the next checkpoint's length: the least that an edit can then reuse
-_SHORTEST_INTERVAL = 64
-_MOST_INTERVALS = 32
+_WORTH_SHARING = 16  # tokens of common prefix that are worth a wait or a checkpoint
+_HEADROOM = 16  # cells that admission leaves for each running sequence to grow into
+_MOST_OVERTAKES = 16  # sequences that may start ahead of one that waits for cells
+# One slot in 8 and one cell in 16 are kept for jobs that have nothing running.
+_RESERVED_SLOTS = 8
+_RESERVED_CELLS = 16
+
+
+class _Leader(NamedTuple):
+    """A running sequence that is about to prefill the first `length` tokens of a waiting one."""
+
+    sequence: Sequence
+    length: int
+
+
+@dataclass
+class _Running:
+    slot: int
+    checkpoint_at: set[int]  # the lengths at which its prefill stops to save its state
+    last_prefill: int = 0  # the tick of its latest chunk
+    last_adapter_turn: int = 0  # the tick at which its adapter last had the steps
 
 
 class Scheduler:
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
-        self.running: list[Sequence] = []  # oldest first
-        self._paused: deque[Sequence] = deque()
-        self._queues: dict[int, deque[Sequence]] = {}  # by job, in turn order
-        self._clock = count()
-        self.adapter: Adapter | None = None  # whose turn it is. A batch can have only one.
-        self._passes = 0
+        self.running: dict[Sequence, _Running] = {}  # oldest first
+        self.adapter: Adapter | None = None  # whose turn it is, since a batch can have only one
+        self._waiting: dict[int, deque[Sequence]] = {}  # by job, in turn order
+        self._preempted: deque[Sequence] = deque()
+        self._leaders: WeakKeyDictionary[Sequence, _Leader] = WeakKeyDictionary()  # by follower
         self._most_running = cache.policy.slots
+        self._overtakes = 0
+        self._ticks = count(1)
 
     @property
     def waiting(self) -> int:
-        return len(self._paused) + sum(map(len, self._queues.values()))
+        return len(self._preempted) + sum(map(len, self._waiting.values()))
 
-    def add(self, sequences: list[Sequence]) -> None:
-        self._queues[sequences[0].job] = deque(sequences)
+    def slot(self, sequence: Sequence) -> int:
+        return self.running[sequence].slot
 
-    def cancel(self, job: int) -> None:
-        self._queues.pop(job, None)
-        self._paused = deque(sequence for sequence in self._paused if sequence.job != job)
-        for sequence in [sequence for sequence in self.running if sequence.job == job]:
-            self.retire(sequence)
-
-    def retire(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.cache.retire(sequence.slot, len(sequence.prompt))
-        sequence.slot = -1
-        self._most_running = self.cache.policy.slots
-
-    def position(self, sequence: Sequence) -> int:
+    def computed(self, sequence: Sequence) -> int:
         """How many of a running sequence's tokens are in the cache."""
-        return self.cache.lengths[sequence.slot]
+        return self.cache.lengths[self.slot(sequence)]
+
+    def having(self, status: SequenceStatus) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.status is status]
+
+    def spare_cells(self) -> int:
+        return self.cache.cells - self.cache.used - self._uncomputed()
+
+    # The three decisions of a step.
 
     def admit(self) -> None:
-        """Start waiting sequences, one from each job in turn."""
-        while self._paused:
-            if not self._start(self._paused[0], self._prefix(self._paused[0])):
+        """Start as many sequences as there are slots and cells for."""
+        while self._preempted:
+            sequence = self._preempted[0]
+            prefix = self._cached_prefix(sequence)
+            if not self._fits(sequence, prefix):
                 return
-            self._paused.popleft()
-        turns, blocked = deque(self._queues), False
+            self._start(self._preempted.popleft(), prefix)
+        turns = deque(self._waiting)
+        passed_one = False
         while turns and len(self.running) < self.cache.policy.slots:
             job = turns.popleft()
-            if (found := self._next_of(job)) is None:
+            if (candidate := self._next_of(job)) is None:
                 continue
-            if not self._start(*found):
-                blocked = True  # it keeps its turn
-                if self._passes >= _MOST_PASSES:
-                    return
-                continue
-            self._passes = self._passes + 1 if blocked else 0
-            queue = self._queues.pop(job)
-            queue.remove(found[0])
-            if queue:
-                self._queues[job] = queue
-                turns.append(job)
-            if self._passes >= _MOST_PASSES:
+            sequence, prefix = candidate
+            if self._fits(sequence, prefix):
+                self._start(sequence, prefix)
+                self._overtakes = self._overtakes + 1 if passed_one else 0
+                queue = self._waiting.pop(job)
+                queue.remove(sequence)
+                if queue:  # the job goes to the back of the line
+                    self._waiting[job] = queue
+                    turns.append(job)
+            else:
+                passed_one = True  # its job stays at the front of the line
+            if self._overtakes >= _MOST_OVERTAKES:
                 return
 
-    def pass_turn(self) -> None:
-        """Give the steps to the adapter that has waited longest for them."""
-        for sequence in self.running:
-            if sequence.adapter is self.adapter:
-                sequence.last_turn = next(self._clock)
-        waits: dict[Adapter | None, int] = {}
-        for sequence in self.running:
-            waits[sequence.adapter] = max(waits.get(sequence.adapter, -1), sequence.last_turn)
-        self.adapter = min(waits, key=waits.__getitem__, default=self.adapter)
-
     def plan_prefill(self, budget: int) -> list[tuple[Sequence, int]]:
-        """Chunks of text, as token counts, for those who have waited longest for one."""
+        """The next chunk of text for each sequence, as a count of tokens."""
         chunks = []
-        for sequence in self._prefilling():
-            start, end = self.position(sequence), sequence.prefill_end
-            if part := sequence.next_slice(start):
-                end = part.start
-            if self.cache.policy.checkpoints:
-                end = min([end, *(mark for mark in sequence.marks if mark > start)])
+        for sequence in self._prefill_order():
+            start, end = self.computed(sequence), sequence.prefill_end
+            if image_slice := sequence.prompt.next_slice(start):
+                end = image_slice.start
+            end = min([end, *(at for at in self.running[sequence].checkpoint_at if at > start)])
             if (size := min(end - start, budget)) > 0:
                 chunks.append((sequence, size))
-                sequence.last_prefill = next(self._clock)
+                self.running[sequence].last_prefill = next(self._ticks)
                 budget -= size
         return chunks
 
-    def plan_slice(self) -> tuple[Sequence, Slice] | None:
-        """The slice of an image that has waited longest."""
-        for sequence in self._prefilling():
-            part = sequence.next_slice(self.position(sequence))
-            if part and part.start == self.position(sequence):
-                sequence.last_prefill = next(self._clock)
-                return sequence, part
+    def plan_image(self) -> tuple[Sequence, Slice] | None:
+        """The image slice that has waited longest, if any prefill has reached one."""
+        for sequence in self._prefill_order():
+            image_slice = sequence.prompt.next_slice(self.computed(sequence))
+            if image_slice and image_slice.start == self.computed(sequence):
+                self.running[sequence].last_prefill = next(self._ticks)
+                return sequence, image_slice
         return None
 
-    def prefilled(self, sequence: Sequence, count: int) -> None:
-        start = self.position(sequence)
-        self.cache.extend(sequence.slot, sequence.keys_between(start, start + count))
-        position = self.position(sequence)
-        if self.cache.policy.checkpoints and position in sequence.marks:
-            self.cache.checkpoint(sequence.slot)
-
-    def decoding(self) -> list[Sequence]:
-        return [s for s in self.running if self.position(s) >= s.prefill_end]
-
     def plan_decode(self) -> list[Sequence]:
-        """The sequences past their prefill. The youngest are paused until all known tokens fit."""
-        while not self.cache.make_room(self._backlog()):
-            self._pause_youngest()
-        return [sequence for sequence in self.decoding() if sequence.adapter is self.adapter]
+        """The sequences to decode, after making room for every token that is known so far."""
+        while not self.cache.make_room(self._uncomputed()):
+            self.preempt_youngest()
+        return [s for s in self.having(SequenceStatus.DECODING) if s.adapter is self.adapter]
 
-    def relieve(self) -> bool:
-        """Free cells, where llama.cpp has fewer than the books say. False if none can be freed."""
+    def next_adapter(self) -> None:
+        """Give the coming steps to the adapter that has waited longest for them."""
+        last_turns: dict[Adapter | None, int] = {}
+        for sequence, running in self.running.items():
+            if sequence.adapter is self.adapter:
+                running.last_adapter_turn = next(self._ticks)
+            so_far = last_turns.get(sequence.adapter, 0)
+            last_turns[sequence.adapter] = max(so_far, running.last_adapter_turn)
+        self.adapter = min(last_turns, key=last_turns.__getitem__, default=self.adapter)
+
+    # Transitions.
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._waiting[sequences[0].job] = deque(sequences)
+
+    def prefilled(self, sequence: Sequence, tokens: int) -> None:
+        running, start = self.running[sequence], self.computed(sequence)
+        self.cache.extend(running.slot, sequence.keys_between(start, start + tokens))
+        if start + tokens in running.checkpoint_at:
+            self.cache.checkpoint(running.slot)
+        self._update_status(sequence)
+
+    def recompute(self, sequence: Sequence) -> None:
+        """Prefill a running sequence again, whose slot has lost its tokens."""
+        sequence.prefill_end = len(sequence) - 1
+        self._update_status(sequence)
+
+    def preempt_youngest(self) -> None:
+        """Its slot goes idle, so as much of it as escapes eviction need not be recomputed."""
+        youngest = next(reversed(self.running))
+        self._release(youngest, SequenceStatus.PREEMPTED)
+        youngest.prefill_end = len(youngest) - 1
+        self._preempted.appendleft(youngest)
+
+    def finish(self, sequence: Sequence) -> None:
+        self._release(sequence, SequenceStatus.FINISHED)
+
+    def cancel(self, job: int) -> None:
+        self._waiting.pop(job, None)
+        self._preempted = deque(sequence for sequence in self._preempted if sequence.job != job)
+        for sequence in [sequence for sequence in self.running if sequence.job == job]:
+            self.finish(sequence)
+
+    def free_cells(self) -> bool:
+        """For when llama.cpp has fewer free cells than the cache counts. False if none can be."""
         if self.cache.evict_oldest():
             return True
         if len(self.running) == 1:
             return False
-        self._pause_youngest()
+        self.preempt_youngest()
         self._most_running = len(self.running)  # until one of them ends
         return True
 
-    def spare_cells(self) -> int:
-        return self.cache.cells - self.cache.used - self._backlog()
+    def _start(self, sequence: Sequence, prefix: Prefix) -> None:
+        cache, now = self.cache, time.perf_counter()
+        room = cache.cells - cache.pinned() - self._promised()
+        slot = None
+        if len(sequence) <= room:
+            slot = cache.restore_saved(sequence.reusable_keys(), prefix.length, room)
+        if slot is None:
+            slot = cache.claim(prefix, len(sequence.prompt))
+        self.running[sequence] = _Running(slot, self._plan_checkpoints(sequence, slot, prefix))
+        sequence.admission = sequence.admission or Admission(now, self.computed(sequence))
+        self._leaders.pop(sequence, None)
+        self._update_status(sequence)
+        # Evicting now, and not in mid-reply, leaves a repeat of this request the same free cells.
+        growth = min(sum(other.tokens_left for other in self.running), cache.cells // 8)
+        cache.make_room(self._uncomputed() + growth)
 
-    def _prefilling(self) -> list[Sequence]:
-        """Jobs take turns, and so do the sequences of one job."""
-        own = [s for s in self.running if s.adapter is self.adapter]
-        own = [s for s in own if self.position(s) < s.prefill_end]
-        if not own or not self.cache.make_room(self._backlog()):
-            return []  # if there is no room, plan_decode will pause someone
-        served: dict[int, int] = {}
-        for sequence in self.running:
-            served[sequence.job] = max(served.get(sequence.job, -1), sequence.last_prefill)
-        return sorted(own, key=lambda sequence: (served[sequence.job], sequence.last_prefill))
+    def _update_status(self, sequence: Sequence) -> None:
+        behind = self.computed(sequence) < sequence.prefill_end
+        sequence.status = SequenceStatus.PREFILLING if behind else SequenceStatus.DECODING
 
-    def _pause_youngest(self) -> None:
-        youngest = self.running[-1]
-        self.retire(youngest)
-        youngest.prefill_end = len(youngest) - 1
-        self._paused.appendleft(youngest)
+    def _release(self, sequence: Sequence, status: SequenceStatus) -> None:
+        self.cache.release(self.running.pop(sequence).slot, len(sequence.prompt))
+        sequence.status = status
+        self._most_running = self.cache.policy.slots
 
-    def _backlog(self) -> int:
-        return sum(len(sequence) - self.position(sequence) for sequence in self.running)
+    # Admission.
 
-    def _next_of(self, job: int) -> tuple[Sequence, Prefix] | None:
-        slots = self.cache.policy.slots
-        free = slots - len(self.running)
-        if any(sequence.job == job for sequence in self.running):
-            free -= slots // 8  # kept for jobs that have nothing running
-        # Looking no further than the free slots saves one for each sequence that is passed over.
-        for sequence in islice(self._queues[job], max(free, 0)):
-            if not self._follows(sequence):
-                prefix = self._prefix(sequence)
-                sequence.leader = self._find_leader(sequence, prefix.length)
-                if sequence.leader is None:
-                    return sequence, prefix
-        return None
+    def _uncomputed(self) -> int:
+        """The running sequences' known tokens that are not in the cache yet."""
+        return sum(len(sequence) - self.computed(sequence) for sequence in self.running)
 
-    def _prefix(self, sequence: Sequence) -> Prefix:
+    def _promised(self) -> int:
+        """The cells that a new sequence must leave free for those that run."""
+        if not self.running:
+            return 0
+        return self._uncomputed() + _HEADROOM * (len(self.running) + 1)
+
+    def _has_running(self, job: int) -> bool:
+        return any(sequence.job == job for sequence in self.running)
+
+    def _cached_prefix(self, sequence: Sequence) -> Prefix:
         return self.cache.longest_prefix(sequence.reusable_keys(), len(sequence.prompt))
 
-    def _follows(self, sequence: Sequence) -> bool:
-        if sequence.leader is None:
-            return False
-        leader, length = sequence.leader
-        return leader.slot >= 0 and self.position(leader) < length
+    def _fits(self, sequence: Sequence, prefix: Prefix) -> bool:
+        if not self.running:
+            return True  # intake refuses a prompt that is longer than the whole cache
+        needed = self.cache.pinned(prefix) + self._promised() + len(sequence) - prefix.length
+        if self._has_running(sequence.job):
+            needed += self.cache.cells // _RESERVED_CELLS
+        return needed <= self.cache.cells and len(self.running) < self._most_running
 
-    def _find_leader(self, sequence: Sequence, cached: int) -> tuple[Sequence, int] | None:
-        """A running sequence that is about to decode a prefix which this one could then share."""
-        for other in self.running:
-            position = self.position(other)
-            if other.prompt is sequence.prompt:
-                # A prompt's scores must go out before any of its choices' tokens.
-                if other.scoring or max(position, cached) < sequence.reusable:
-                    return other, sequence.reusable
-            elif position < len(other.prompt) - 1:
-                common = common_length(sequence.keys[: sequence.reusable], other.keys[:-1])
-                if common > position and common - cached >= _WORTH_WAITING:
-                    other.marks.add(common)
-                    return other, common
+    def _next_of(self, job: int) -> tuple[Sequence, Prefix] | None:
+        """A job's first waiting sequence that would gain nothing by waiting for a leader."""
+        free_slots = self.cache.policy.slots - len(self.running)
+        if self._has_running(job):
+            free_slots -= self.cache.policy.slots // _RESERVED_SLOTS
+        # Looking no further than the free slots saves one for each sequence that is passed over.
+        for sequence in islice(self._waiting[job], max(free_slots, 0)):
+            if self._waits_for_leader(sequence):
+                continue
+            prefix = self._cached_prefix(sequence)
+            if (leader := self._find_leader(sequence, prefix.length)) is None:
+                return sequence, prefix
+            self._leaders[sequence] = leader
         return None
 
-    def _start(self, sequence: Sequence, prefix: Prefix) -> bool:
-        cache = self.cache
-        others = self._backlog() + _HEADROOM * (len(self.running) + 1) * bool(self.running)
-        needed = cache.pinned(prefix) + others + len(sequence) - prefix.length
-        if any(other.job == sequence.job for other in self.running):
-            needed += cache.cells // _RESERVED
-        if self.running and (needed > cache.cells or len(self.running) >= self._most_running):
+    def _waits_for_leader(self, sequence: Sequence) -> bool:
+        leader = self._leaders.get(sequence)
+        if leader is None or leader.sequence not in self.running:
             return False
-        if sequence.cached_tokens is None:
-            sequence.admitted = time.perf_counter()
-        room, slot = cache.cells - cache.pinned() - others, None
-        if len(sequence) <= room:
-            slot = cache.recall(sequence.reusable_keys(), prefix.length, room)
-        sequence.slot = cache.claim(prefix, len(sequence.prompt)) if slot is None else slot
-        sequence.leader = None
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = self.position(sequence)
-        if cache.policy.checkpoints:
-            self._mark(sequence, prefix.common)
-        self.running.append(sequence)
-        # Evicting now, and not in mid-reply, leaves a repeat of this request the same free cells.
-        growth = min(sum(other.room for other in self.running), cache.cells // 8)
-        cache.make_room(self._backlog() + growth)
-        return True
+        return self.computed(leader.sequence) < leader.length
 
-    def _mark(self, sequence: Sequence, common: int) -> None:
-        """Choose where its prefill leaves checkpoints, and keep those that it came with alive."""
-        cache, start = self.cache, self.position(sequence)
+    def _find_leader(self, sequence: Sequence, cached: int) -> _Leader | None:
+        for other, running in self.running.items():
+            computed = self.computed(other)
+            if other.prompt is sequence.prompt:
+                # A prompt's scores must go out before any of its choices' tokens.
+                if other.scoring or max(computed, cached) < sequence.reusable:
+                    return _Leader(other, sequence.reusable)
+            elif computed < len(other.prompt) - 1:
+                reusable = sequence.prompt.keys[: sequence.reusable]
+                common = common_length(reusable, other.prompt.keys[:-1])
+                if common > computed and common - cached >= _WORTH_SHARING:
+                    if self.cache.policy.needs_checkpoints:
+                        running.checkpoint_at.add(common)
+                    return _Leader(other, common)
+        return None
+
+    # Prefill.
+
+    def _prefill_order(self) -> list[Sequence]:
+        """Jobs take turns, and so do the sequences of one job."""
+        ready = [s for s in self.having(SequenceStatus.PREFILLING) if s.adapter is self.adapter]
+        if not ready or not self.cache.make_room(self._uncomputed()):
+            return []  # if there is no room, plan_decode will preempt someone
+        job_ticks: dict[int, int] = {}
+        for sequence, running in self.running.items():
+            job_ticks[sequence.job] = max(job_ticks.get(sequence.job, 0), running.last_prefill)
+        return sorted(ready, key=lambda s: (job_ticks[s.job], self.running[s].last_prefill))
+
+    def _plan_checkpoints(self, sequence: Sequence, slot: int, prefix: Prefix) -> set[int]:
+        """Where a prefill saves its state, if the model cannot go back to a token without that."""
+        cache, prompt = self.cache, sequence.prompt
+        if not cache.policy.needs_checkpoints:
+            return set()
         affordable = cache.checkpoint_store.budget // (4 * max(cache.policy.state_bytes, 1))
-        intervals: list[int] = []
-        length = len(sequence.prompt)
-        while len(intervals) < min(affordable, _MOST_INTERVALS) and length > 2 * _SHORTEST_INTERVAL:
-            length = min(round(length * _INTERVAL), length - _SHORTEST_INTERVAL)
-            intervals.append(length)
-        cache.refresh(sequence.slot, [*reversed(intervals), *sequence.marks])
-        # Each one splits a batch and copies a state, so none follows close on another.
-        marks = [start]
-        for mark in sorted({*sequence.marks, *intervals, common}):
-            if part := sequence.next_slice(mark):
-                mark = min(mark, part.start)
-            if mark - marks[-1] >= _WORTH_WAITING:
-                marks.append(mark)
-        sequence.marks = set(marks[1:])
+        # The prompt's other choices start from the last of these, and so does a chat's next turn.
+        wanted = [
+            *spaced_lengths(len(prompt), affordable),
+            *prompt.branch_points,
+            prompt.turn_start or len(prompt) - 1,
+        ]
+        cache.touch_checkpoints(slot, wanted)
+        # Each checkpoint splits a batch and copies a state, so none follows close on another.
+        planned = [cache.lengths[slot]]
+        for length in sorted({*wanted, prefix.common}):
+            if image_slice := prompt.next_slice(length):
+                length = min(length, image_slice.start)
+            if length - planned[-1] >= _WORTH_SHARING:
+                planned.append(length)
+        return set(planned[1:])

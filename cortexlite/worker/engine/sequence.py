@@ -1,24 +1,38 @@
-"""One choice of one prompt: its tokens so far, and how it picks the next."""
+"""A sequence is one choice of one prompt: its tokens so far, and how it picks the next."""
 
 import time
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cortexlite.worker.constraints.matcher import GrammarMatcher
-from cortexlite.worker.engine.kv.keys import Keys, Slice, keys_of
+from cortexlite.worker.engine.kv.keys import Keys, Slice
 from cortexlite.worker.engine.sampling.sampler import Floats, Sampler, largest, log_softmax
-from cortexlite.worker.engine.speculation.prompt_lookup import PromptLookup
-from cortexlite.worker.engine.step_budget import StepCost
 from cortexlite.worker.llama.adapter import Adapter
 
-TokenIds = NDArray[np.int32]
 Ending = Literal["stop", "length"]
 
 MAX_FORCED = 24
-"""Forced tokens in one step. With every slot at this many, a decode batch still fits."""
+"""Tokens that a grammar may force in one step. With every slot at this many, a batch still fits."""
+
+
+class SequenceStatus(Enum):
+    """Only the scheduler changes it. A sequence has a slot while it prefills or decodes.
+
+    WAITING -> PREFILLING -> DECODING -> FINISHED
+                   ^   |        |
+                   |   v        |
+                 PREEMPTED <----+
+    """
+
+    WAITING = auto()
+    PREFILLING = auto()
+    DECODING = auto()
+    PREEMPTED = auto()
+    FINISHED = auto()  # or cancelled
 
 
 class TokenScore(NamedTuple):
@@ -30,7 +44,7 @@ class TokenScore(NamedTuple):
 
 
 class Reader(Protocol):
-    """Where a sequence's tokens go."""
+    """Receives a sequence's output."""
 
     def scored(self, scores: list[TokenScore]) -> None:
         """Take the score of each prompt token after the first."""
@@ -43,135 +57,147 @@ class Reader(Protocol):
     def finish(self, ending: Ending) -> None: ...
 
 
+@dataclass(eq=False)
+class PromptTokens:
+    """All the choices of a prompt share one of these."""
+
+    tokens: NDArray[np.int32]  # an image's cells hold a filler token
+    keys: Keys
+    slices: list[Slice] = field(default_factory=list)
+    branch_points: list[int] = field(default_factory=list)  # lengths that other prompts may share
+    turn_start: int | None = None  # in a chat: the next turn's prompt is the same up to here
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def next_slice(self, start: int) -> Slice | None:
+        """The image slice that holds this cell, or else the first one after it."""
+        return next((part for part in self.slices if part.end > start), None)
+
+
+@dataclass(kw_only=True)
+class SamplingState:
+    """How one sequence picks its tokens, and how many."""
+
+    sampler: Sampler
+    max_tokens: int
+    min_tokens: int = 0
+    end_tokens: list[int] = field(default_factory=list)  # banned until `min_tokens`
+    grammar: GrammarMatcher | None = None
+    logprobs: int | None = None  # how many alternatives to list for each token
+    prediction: list[int] = field(default_factory=list)  # the reply that the client expects
+
+
+@dataclass
+class PromptScoring:
+    """The log-probabilities of a prompt's own tokens, gathered while it prefills."""
+
+    alternatives: int
+    scores: list[TokenScore] = field(default_factory=list)
+
+
+class Admission(NamedTuple):
+    time: float
+    cached_tokens: int
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     job: int
-    prompt: TokenIds  # shared with the prompt's other choices. An image's cells have a filler.
-    keys: Keys = field(default_factory=lambda: np.empty(0, np.int64))  # by default, the tokens
-    slices: list[Slice] = field(default_factory=list)
-    adapter: Adapter | None = None
-    max_tokens: int
-    sampler: Sampler
+    prompt: PromptTokens
+    sampling: SamplingState
     reader: Reader
-    grammar: GrammarMatcher | None = None
-    logprobs: int | None = None
-    scoring: bool = False  # whether prompt tokens still await their scores
-    prompt_logprobs: int = 0
-    min_tokens: int = 0
-    ends: list[int] = field(default_factory=list)  # banned until `min_tokens`
-    prediction: list[int] = field(default_factory=list)
-    turn: int = 0  # where a chat's next prompt will part from this one
-    marks: set[int] = field(default_factory=set)  # prefix lengths that others will want
+    adapter: Adapter | None = None
+    scoring: PromptScoring | None = None  # until the reader has the scores
 
+    status: SequenceStatus = SequenceStatus.WAITING
+    prefill_end: int = field(init=False)  # the last known token is left for the decode batch
+    admission: Admission | None = None  # the first one, if it has been preempted since
     output: list[int] = field(default_factory=list)
-    done: bool = False
-    cached_tokens: int | None = None
-    # The scheduler's own.
-    slot: int = -1
-    admitted: float | None = None  # when, until its prefill is over
-    prefill_end: int = 0
-    last_prefill: int = -1
-    last_turn: int = -1
-    leader: "tuple[Sequence, int] | None" = None
-
-    _scores: list[TokenScore] = field(default_factory=list)
-    _lookup: PromptLookup | None = None
+    begun: bool = False
+    ending: Ending | None = None
 
     def __post_init__(self) -> None:
-        self.keys = self.keys if len(self.keys) else keys_of(self.prompt)
         self.prefill_end = len(self.prompt) - 1
-        # Later choices start from here. A chat's turn ends only a few tokens before its prompt.
-        self.marks.add(self.turn or self.prefill_end)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.output)
 
     @property
-    def room(self) -> int:
-        return self.max_tokens - len(self.output)
+    def tokens_left(self) -> int:
+        return self.sampling.max_tokens - len(self.output)
 
     @property
     def reusable(self) -> int:
-        """How many tokens may come from the cache, which holds no logits."""
-        return len(self._scores) if self.scoring else self.prefill_end
-
-    def keys_between(self, start: int, end: int) -> Keys | list[int]:
-        if start >= len(self.keys):
-            return self.tokens(start, end)
-        return np.append(self.keys[start:end], np.array(self.tokens(len(self.keys), end), np.int64))
+        """How many tokens may come from the cache. It holds no logits, so none still to score."""
+        return len(self.scoring.scores) if self.scoring else self.prefill_end
 
     def reusable_keys(self) -> Keys:
-        whole = np.append(self.keys, self.output) if self.output else self.keys
-        return whole[: self.reusable]
+        keys = np.append(self.prompt.keys, self.output) if self.output else self.prompt.keys
+        return keys[: self.reusable]
 
-    def next_slice(self, start: int) -> Slice | None:
-        """The slice that holds this cell, or else the first one after it."""
-        return next((part for part in self.slices if part.end > start), None)
+    def keys_between(self, start: int, end: int) -> Keys | list[int]:
+        if start >= len(self.prompt):
+            return self.tokens(start, end)
+        generated = np.array(self.tokens(len(self.prompt), end), np.int64)
+        return np.append(self.prompt.keys[start:end], generated)
 
     def tokens(self, start: int, end: int) -> list[int]:
         split = len(self.prompt)
-        tail = self.output[max(start - split, 0) : max(end - split, 0)]
-        return [*self.prompt[start:end].tolist(), *tail] if start < split else tail
+        generated = self.output[max(start - split, 0) : max(end - split, 0)]
+        return [*self.prompt.tokens[start:end].tolist(), *generated] if start < split else generated
 
-    def score(self, position: int, logits: Floats) -> None:
+    def score_prompt(self, position: int, logits: Floats) -> None:
         """Take the logits of the prompt's tokens from `position` on."""
-        del self._scores[position:]  # a pause may have cost it tokens that were scored already
-        for target, row in zip(self.prompt[position + 1 :], logits, strict=False):
-            self._scores.append(_score_of(int(target), row, self.prompt_logprobs))
+        if self.scoring:
+            # After a preemption, tokens that were scored already may be prefilled again.
+            self.scoring.scores[position:] = [
+                _score_of(int(target), row, self.scoring.alternatives)
+                for target, row in zip(self.prompt.tokens[position + 1 :], logits, strict=False)
+            ]
 
     def begin(self) -> None:
-        """The prompt is in the cache, but for its last token. Do all that needs no logits."""
+        """Report that the prefill is over, and take what output needs no logits."""
+        assert self.admission
+        self.begun = True
         if self.scoring:
-            self.scoring = False
-            self.reader.scored(self._scores)
-            self._scores = []
-        if self.admitted is not None:
-            self.reader.started(self.cached_tokens or 0, time.perf_counter() - self.admitted)
-            self.admitted = None
-        if self.max_tokens == 0:
+            self.reader.scored(self.scoring.scores)
+            self.scoring = None
+        self.reader.started(self.admission.cached_tokens, time.perf_counter() - self.admission.time)
+        if self.sampling.max_tokens == 0:
             self._finish("length")
-        elif not self.output:
+        else:
             self._take_forced()
 
     def advance(self, logits: Floats) -> None:
         """Sample the next token, then take any that the grammar forces after it."""
-        banned = self.ends if len(self.output) < self.min_tokens else ()
-        token = self.sampler.sample(
-            logits, self.grammar.allowed() if self.grammar else None, banned
-        )
-        self._take(
-            token, None if self.logprobs is None else _score_of(token, logits, self.logprobs)
-        )
+        sampling = self.sampling
+        allowed = sampling.grammar.allowed() if sampling.grammar else None
+        banned = sampling.end_tokens if len(self.output) < sampling.min_tokens else ()
+        token = sampling.sampler.sample(logits, allowed, banned)
+        score = None if sampling.logprobs is None else _score_of(token, logits, sampling.logprobs)
+        self._take(token, score)
         self._take_forced()
-
-    def look_up(self, cost: StepCost, sequences: int, limit: int, beat: float = 1) -> list[int]:
-        if self._lookup is None:
-            self._lookup = PromptLookup(self.prompt.tolist(), self.prediction)
-            for token in self.output:
-                self._lookup.extend(token)
-        return self._lookup.propose(cost, sequences, limit, beat)
 
     def _take_forced(self) -> None:
         # A forced token gets no logits, so a choice that lists scores samples each one instead.
-        if self.grammar and self.logprobs is None and not self.done:
-            for token in self.grammar.forced()[:MAX_FORCED]:
-                if not self.done:
+        if self.sampling.grammar and self.sampling.logprobs is None and not self.ending:
+            for token in self.sampling.grammar.forced()[:MAX_FORCED]:
+                if not self.ending:
                     self._take(token, None)
 
     def _take(self, token: int, score: TokenScore | None) -> None:
         self.output.append(token)
-        self.sampler.record(token)
-        if self._lookup:
-            self._lookup.extend(token)
+        self.sampling.sampler.record(token)
         stopped = self.reader.push(token, score)
-        if self.grammar and not stopped:
-            self.grammar.consume(token)
-            stopped = self.grammar.complete
-        if stopped or self.room == 0:
+        if self.sampling.grammar and not stopped:
+            self.sampling.grammar.consume(token)
+            stopped = self.sampling.grammar.complete
+        if stopped or self.tokens_left == 0:
             self._finish("stop" if stopped else "length")
 
     def _finish(self, ending: Ending) -> None:
-        self.done = True
+        self.ending = ending
         self.reader.finish(ending)
 
 

@@ -1,4 +1,7 @@
-"""One step of generation: admit, prefill a bounded chunk, then decode every sequence once."""
+"""The engine's step: admit sequences, prefill a bounded chunk, then decode each sequence once.
+
+The scheduler decides what a batch holds. This file runs the batches on llama.cpp.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,15 +12,17 @@ from cortexlite.worker.engine.kv.cache import CachePolicy, KVCache
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
 from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.scheduler import Scheduler
-from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
+from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import MAX_OUTPUTS, CacheFull, Context, Run
 
-_DRAFTING_SEQUENCES = 4  # a fuller batch has nothing to gain from more rows
-_TURN_STEPS = 8  # for one adapter, since llama.cpp plans its graph again at each change
-_STEPS_BETWEEN_SLICES = 8  # while another job streams. A slice takes as long as dozens.
-_IDLE_CELLS = 2048  # where attention also reads the cells of idle entries
+_MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
+_ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
+_PREFILL_STEPS = 2  # a prefill batch uses up this many of them
+_STEPS_BETWEEN_SLICES = 8  # while another job streams, since an image slice takes dozens of steps
+_MOST_IDLE_CELLS = 2048  # on backends whose attention also reads the cells of idle slots
 
 
 class Engine:
@@ -32,14 +37,14 @@ class Engine:
         fail: Callable[[int, Exception], None],
         draft_model: DraftModel | None = None,
     ) -> None:
-        self._draft_model = draft_model
-        self._turn_left = self._slice_wait = 0
         self._context = context
         self._cache = KVCache(context, context.cells, policy, checkpoint_store)
         self._scheduler = Scheduler(self._cache)
         self._step_budget = step_budget
-        self._speculate = speculate
+        cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost
+        self._speculator = Speculator(cost, draft_model) if speculate else None
         self._fail = fail
+        self._adapter_steps_left = self._steps_until_slice = 0
         self._drafted = self._accepted = 0
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -55,7 +60,7 @@ class Engine:
     def close(self) -> None:
         """Write all that is cached to disk."""
         for sequence in list(self._scheduler.running):
-            self._scheduler.retire(sequence)
+            self._scheduler.finish(sequence)
         self._cache.make_room(self._cache.cells)
         self._cache.checkpoint_store.flush()
 
@@ -63,158 +68,145 @@ class Engine:
         try:
             self._step()
         except CacheFull:
-            if not self._scheduler.relieve():
-                job = self._scheduler.running[0].job
+            if not self._scheduler.free_cells():
+                job = next(iter(self._scheduler.running)).job
                 self.cancel(job)
                 self._fail(job, NoSpace("The KV cache is full. Serve with a larger --context."))
 
     def _step(self) -> None:
         self._scheduler.admit()
         if not self._context.skips_idle_cells:
-            self._cache.cap_idle(_IDLE_CELLS)
-        self._take_turn()
+            self._cache.cap_idle(_MOST_IDLE_CELLS)
+        self._choose_adapter()
         budget = self._prefill_budget()
         while chunks := self._scheduler.plan_prefill(budget):
             budget -= self._prefill(chunks)
             self._scheduler.admit()  # those who waited for this prefix can fork it now
-            self._turn_left -= _TURN_STEPS // 4
-        self._see()
-        for sequence in self._scheduler.decoding():
-            if sequence.slot >= 0 and not sequence.output:
+            self._adapter_steps_left -= _PREFILL_STEPS
+        self._prefill_image()
+        for sequence in list(self._scheduler.running):
+            if sequence.status is SequenceStatus.DECODING and not sequence.begun:
                 with self._guard(sequence):
                     sequence.begin()
         if sequences := self._scheduler.plan_decode():
             self._decode(sequences)
 
-    def _take_turn(self) -> None:
+    def _choose_adapter(self) -> None:
         scheduler = self._scheduler
         has_work = any(sequence.adapter is scheduler.adapter for sequence in scheduler.running)
-        if self._turn_left <= 0 or not has_work:
-            scheduler.pass_turn()
+        if self._adapter_steps_left <= 0 or not has_work:
+            scheduler.next_adapter()
             self._context.use(scheduler.adapter)
-            self._turn_left = _TURN_STEPS
-        self._turn_left -= 1
+            self._adapter_steps_left = _ADAPTER_STEPS
+        self._adapter_steps_left -= 1
 
     def _others_stream(self) -> bool:
+        """Whether a long prefill would hold up some other job's tokens."""
         jobs = {sequence.job for sequence in self._scheduler.running}
-        return len(jobs) > 1 and bool(self._scheduler.decoding())
+        return len(jobs) > 1 and bool(self._scheduler.having(SequenceStatus.DECODING))
 
     def _prefill_budget(self) -> int:
         if not self._others_stream():
             return self._step_budget.chunk
-        scheduler = self._scheduler
-        reading = {s.job for s in scheduler.running if scheduler.position(s) < s.prefill_end}
-        return min(self._step_budget.chunk, self._step_budget.shared_chunk * len(reading))
+        jobs = {sequence.job for sequence in self._scheduler.having(SequenceStatus.PREFILLING)}
+        return min(self._step_budget.chunk, self._step_budget.shared_chunk * len(jobs))
 
     def _run(self, sequence: Sequence, tokens: list[int], outputs: int) -> Run:
-        position = self._cache.position(sequence.slot, self._scheduler.position(sequence))
-        return Run(sequence.slot, position, tokens, outputs)
-
-    def _see(self) -> None:
-        """Encode and decode one slice of an image, if one is due."""
-        self._slice_wait -= 1
-        if self._slice_wait > 0 and self._others_stream():
-            return
-        if planned := self._scheduler.plan_slice():
-            sequence, part = planned
-            with self._guard(sequence):
-                rows = part.rows()
-            if sequence.slot >= 0:
-                position = self._cache.position(sequence.slot, part.start)
-                self._context.decode_image(sequence.slot, position, rows)
-                self._scheduler.prefilled(sequence, part.cells)
-            self._slice_wait, self._turn_left = _STEPS_BETWEEN_SLICES, 0
+        slot = self._scheduler.slot(sequence)
+        return Run(slot, self._cache.next_position(slot), tokens, outputs)
 
     def _prefill(self, chunks: list[tuple[Sequence, int]]) -> int:
-        runs, outputs = [], 0
+        """Decode one batch of prompt tokens, and return how many it held."""
+        runs: dict[Sequence, Run] = {}
+        outputs_left = MAX_OUTPUTS
         for sequence, size in chunks:
-            if sequence.scoring:
-                size = min(size, MAX_OUTPUTS - outputs)
-                outputs += size
-            start = self._scheduler.position(sequence)
-            tokens = sequence.tokens(start, start + size)
-            runs.append(self._run(sequence, tokens, size if sequence.scoring else 0))
-        logits = self._context.decode([run for run in runs if run.tokens])
-        for (sequence, _), run in zip(chunks, runs, strict=True):
-            if run.tokens:
-                sequence.score(self._scheduler.position(sequence), logits[: run.outputs])
-                logits = logits[run.outputs :]
-                self._scheduler.prefilled(sequence, len(run.tokens))
-        return sum(len(run.tokens) for run in runs)
+            outputs = 0
+            if sequence.scoring:  # it needs every token's logits, and a batch returns only so many
+                size = outputs = min(size, outputs_left)
+                outputs_left -= outputs
+            if size:
+                start = self._scheduler.computed(sequence)
+                runs[sequence] = self._run(sequence, sequence.tokens(start, start + size), outputs)
+        logits = self._context.decode(list(runs.values()))
+        for sequence, run in runs.items():
+            sequence.score_prompt(self._scheduler.computed(sequence), logits[: run.outputs])
+            logits = logits[run.outputs :]
+            self._scheduler.prefilled(sequence, len(run.tokens))
+        return sum(len(run.tokens) for run in runs.values())
+
+    def _prefill_image(self) -> None:
+        """Encode and decode one slice of an image, if one is due."""
+        self._steps_until_slice -= 1
+        if self._steps_until_slice > 0 and self._others_stream():
+            return
+        if planned := self._scheduler.plan_image():
+            sequence, image_slice = planned
+            with self._guard(sequence):
+                rows = image_slice.rows()
+            if sequence.status is not SequenceStatus.FINISHED:
+                slot = self._scheduler.slot(sequence)
+                self._context.decode_image(slot, self._cache.next_position(slot), rows)
+                self._scheduler.prefilled(sequence, image_slice.cells)
+            self._steps_until_slice = _STEPS_BETWEEN_SLICES
+            self._adapter_steps_left = 0
 
     def _decode(self, sequences: list[Sequence]) -> None:
-        drafts = self._drafts(sequences)
+        drafts = [self._draft(sequence, len(sequences)) for sequence in sequences]
         runs = []
+        undo: dict[int, Checkpoint] = {}
         for sequence, draft in zip(sequences, drafts, strict=True):
-            start = self._scheduler.position(sequence)
-            tokens = sequence.tokens(start, len(sequence)) + draft
-            runs.append(self._run(sequence, tokens, 1 + len(draft)))
-        # A recurrent state cannot drop a rejected draft, so it goes back to before the step.
-        undo = {
-            run.slot: self._cache.snapshot(run.slot)
-            for run, draft in zip(runs, drafts, strict=True)
-            if draft and not self._cache.policy.divisible
-        }
+            tokens = sequence.tokens(self._scheduler.computed(sequence), len(sequence))
+            runs.append(run := self._run(sequence, tokens + draft, 1 + len(draft)))
+            # A recurrent state cannot drop a rejected draft, so it goes back to before the step.
+            if draft and self._cache.policy.recurrent:
+                undo[run.slot] = self._cache.snapshot(run.slot)
         logits = self._context.decode(runs)
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            keys = sequence.keys_between(self._scheduler.position(sequence), len(sequence))
-            self._cache.extend(sequence.slot, [*keys, *draft])
         for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
-            if sequence.slot >= 0:  # else a sibling's failure has ended its job
+            keys = sequence.keys_between(self._scheduler.computed(sequence), len(sequence))
+            self._cache.extend(run.slot, [*keys, *draft])
+        for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
+            if sequence.status is not SequenceStatus.FINISHED:  # as when a sibling has just failed
                 with self._guard(sequence):
                     self._advance(sequence, draft, logits[: run.outputs], undo.get(run.slot))
             logits = logits[run.outputs :]
 
-    def _drafts(self, sequences: list[Sequence]) -> list[list[int]]:
-        count = len(sequences)
-        if not self._speculate or count > _DRAFTING_SEQUENCES:
-            return [[] for _ in sequences]
-        limit = min(self._scheduler.spare_cells(), MAX_OUTPUTS - count) // count
-        return [
-            self._draft(sequence, count, min(limit, sequence.room - 1)) for sequence in sequences
-        ]
-
-    def _draft(self, sequence: Sequence, count: int, limit: int) -> list[int]:
-        """From the prompt where that promises more, and else from the draft model."""
-        cost, model = self._step_budget.cost, self._draft_model if count == 1 else None
-        if not self._cache.policy.divisible:
-            cost = cost.with_undo()
-            if self._scheduler.position(sequence) < len(sequence) - 1:
-                return []  # it has gone back, and catches up first
-        draft = sequence.look_up(cost, count, limit, model.speedup(sequence) if model else 1)
-        if model and not draft:
-            draft = model.propose(sequence, cost, limit)
-        return sequence.grammar.valid(draft) if draft and sequence.grammar else draft
+    def _draft(self, sequence: Sequence, batch_size: int) -> list[int]:
+        if not self._speculator or batch_size > _MOST_DRAFTING:
+            return []
+        if self._cache.policy.recurrent and self._scheduler.computed(sequence) < len(sequence) - 1:
+            return []  # it went back after a rejected draft, and catches up first
+        share = min(self._scheduler.spare_cells(), MAX_OUTPUTS - batch_size) // batch_size
+        return self._speculator.draft(sequence, batch_size, min(share, sequence.tokens_left - 1))
 
     def _advance(
         self, sequence: Sequence, draft: list[int], logits: Floats, undo: Checkpoint | None
     ) -> None:
         """Sample on while the tokens equal the draft. Each is drawn just as it would be alone."""
-        known = len(sequence)
+        slot, known = self._scheduler.slot(sequence), len(sequence)
         accepted = 0
-        while not sequence.done and len(sequence) == known + accepted:
+        while not sequence.ending and len(sequence) == known + accepted:
             sequence.advance(logits[accepted])
             for token in sequence.tokens(known + accepted, len(sequence)):
                 if accepted == len(draft) or token != draft[accepted]:
                     break
                 accepted += 1
         if undo and accepted < len(draft):
-            self._cache.rewind(sequence.slot, undo)
-            if not self._scheduler.position(sequence):
-                sequence.prefill_end = len(sequence) - 1
+            self._cache.rewind(slot, undo)
+            if self._scheduler.computed(sequence) == 0:
+                self._scheduler.recompute(sequence)
         else:
-            self._cache.truncate(sequence.slot, known + accepted)
+            self._cache.truncate(slot, known + accepted)
         self._drafted += len(draft)
         self._accepted += accepted
 
     @contextmanager
     def _guard(self, sequence: Sequence) -> Iterator[None]:
-        """Retire a sequence that ends inside this block, and fail the job of one that raises."""
+        """Finish a sequence that ends inside this block, and fail the job of one that raises."""
         try:
             yield
         except Exception as error:
             self.cancel(sequence.job)
             self._fail(sequence.job, error)
         else:
-            if sequence.done:
-                self._scheduler.retire(sequence)
+            if sequence.ending:
+                self._scheduler.finish(sequence)

@@ -25,7 +25,7 @@ class StepCost:
 @dataclass(frozen=True)
 class StepBudget:
     chunk: int  # prompt tokens in one step
-    shared_chunk: int  # for each job with a prompt to read, while another is streaming
+    shared_chunk: int  # for each job with a prompt to prefill, while another is streaming
     pack: int  # tokens to embed in one step
     cost: StepCost
     draft_overhead: float = 0.03  # of a draft model's step, beyond its share of the weights

@@ -17,7 +17,7 @@ from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.kv.keys import keys_of
 from cortexlite.worker.engine.sampling.sampler import BAN, Sampler, split_seed
-from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.sequence import PromptScoring, PromptTokens, SamplingState, Sequence
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.step import Engine
 from cortexlite.worker.engine.step_budget import StepBudget
@@ -48,7 +48,7 @@ class GenerationRunner(Engine):
         plan = load.profile
         assert plan
         policy = CachePolicy(
-            plan.slots, not plan.recurrent, plan.window, plan.own_windows, plan.state_bytes
+            plan.slots, plan.recurrent, plan.window, plan.own_windows, plan.state_bytes
         )
         context = Context(model, load, policy.slots)
         context.places = KernelPositions(kernels.library) if kernels.library else None
@@ -61,7 +61,9 @@ class GenerationRunner(Engine):
             context,
             policy,
             step_budget,
-            CheckpointStore(load.cache_memory, divisible=not policy.checkpoints, disk=disk),
+            CheckpointStore(
+                load.cache_memory, needs_checkpoints=policy.needs_checkpoints, disk=disk
+            ),
             speculate=load.speculate,
             fail=lambda job_id, error: emit(job_id, failure(error)),
             draft_model=draft,
@@ -77,23 +79,11 @@ class GenerationRunner(Engine):
 
     def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         assert isinstance(job, Generate)
-        self._settle(job, settings)
+        self._apply_defaults(job, settings)
         adapter = self._adapters.get(settings.adapter, settings.scale) if settings.adapter else None
         prompts = self._prompt_builder.prompts(job, settings)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        listed = {
-            "echo": (job.logprobs or 0) if job.echo else None,
-            "prompt_logprobs": job.prompt_logprobs,
-        }
-        for param, top in listed.items():
-            if top is not None and prompts[0].slices:
-                raise InvalidInput(f"'{param}' cannot score a prompt that has images.", param)
-            if top is not None and prompt_tokens * job.choices * (1 + top) > limits.ECHOED:
-                raise InvalidInput(
-                    f"'{param}' would return more than {limits.ECHOED} tokens and alternatives. "
-                    "Send fewer prompts, or lower 'n' or 'logprobs'.",
-                    param,
-                )
+        _check_prompt_scores(job, prompt_tokens, has_images=bool(prompts[0].slices))
         report = Countdown(job_id, len(prompts) * job.choices, self._emit)
         stops = IndentStops(job.stops, job.min_indent) if job.min_indent else Stops(job.stops)
         prediction = self._vocabulary.encode(job.prediction[: limits.UNBROKEN_CHARS])
@@ -101,14 +91,24 @@ class GenerationRunner(Engine):
             PromptText(index, given, prompt.tokens, self._vocabulary)
             for index, (given, prompt) in enumerate(zip(job.prompts, prompts, strict=True))
         ]
-        namespace = repr((settings.adapter, settings.scale)) if adapter else ""
-        sequences = [
-            sequence
-            for prompt, text in zip(prompts, texts, strict=True)
-            for sequence in self._sequences(job_id, job, prompt, text, stops, report, namespace)
-        ]
-        for sequence in sequences:
-            sequence.prediction, sequence.adapter = prediction, adapter
+        namespace = repr((settings.adapter, settings.scale)) if adapter else None
+        scored = _prompt_scores(job).values()
+        sequences = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            check_cancelled()
+            tokens = self._prompt_tokens(prompt, namespace, is_chat=isinstance(text.given, Chat))
+            first = text.index * job.choices
+            for index, sampling in enumerate(self._choices(job, prompt, first, prediction), first):
+                sequences.append(
+                    Sequence(
+                        job=job_id,
+                        prompt=tokens,
+                        sampling=sampling,
+                        reader=Choice(index, job, prompt, text, stops, report),
+                        adapter=adapter,
+                        scoring=PromptScoring(max(scored)) if scored and index == first else None,
+                    )
+                )
         echoes = [text.echo() for text in texts if job.echo and job.logprobs is None]
 
         def start() -> None:
@@ -118,7 +118,7 @@ class GenerationRunner(Engine):
 
         return Accepted(prompt_tokens, list(prompts[0].warnings)), start
 
-    def _settle(self, job: Generate, settings: ModelSettings) -> None:
+    def _apply_defaults(self, job: Generate, settings: ModelSettings) -> None:
         """Check the job's token ids, and fill in what it leaves to the model."""
         named = {
             "logit_bias": list(job.logit_bias),
@@ -137,37 +137,32 @@ class GenerationRunner(Engine):
         if job.max_tokens is None:
             job.max_tokens = settings.max_tokens
         if isinstance(job.prompts[0], Chat) and job.prompts[0].must_call:
-            job.stops = []  # any text is only a remark before the call
+            job.stops = []  # a stop string in the text before the call must not end the reply
 
-    def _sequences(
-        self,
-        job_id: int,
-        job: Generate,
-        prompt: Prompt,
-        text: PromptText,
-        stops: Stops,
-        report: Countdown,
-        namespace: str,
-    ) -> list[Sequence]:
-        assert job.seed is not None
-        check_cancelled()
-        param = job.constraint.param if job.constraint else "tools"
-        grammar = self._grammars.compile(prompt.grammar, param) if prompt.grammar else None
+    def _prompt_tokens(
+        self, prompt: Prompt, namespace: str | None, *, is_chat: bool
+    ) -> PromptTokens:
         tokens = np.array(prompt.tokens, np.int32)
         keys = keys_of(tokens, prompt.slices, namespace)
-        room = self._load.context - len(tokens)
-        turn = self._last_turn(prompt.tokens) if isinstance(text.given, Chat) else 0
-        echoed = job.logprobs if job.echo else None
-        scored = [top for top in (echoed, job.prompt_logprobs) if top is not None]
-        ends = [*self._ends, *job.stop_tokens]
-        first = text.index * job.choices
+        turn_start = self._last_control_token(prompt.tokens) if is_chat else None
+        return PromptTokens(tokens, keys, list(prompt.slices), list(prompt.partings), turn_start)
+
+    def _last_control_token(self, tokens: list[int]) -> int | None:
+        """The index at which a chat's generation prompt starts."""
+        controls = self._vocabulary.controls
+        return next((i for i in reversed(range(len(tokens))) if tokens[i] in controls), None)
+
+    def _choices(
+        self, job: Generate, prompt: Prompt, first: int, prediction: list[int]
+    ) -> list[SamplingState]:
+        """How each of a prompt's choices samples. `first` is the index of the first in the job."""
+        assert job.seed is not None
+        param = job.constraint.param if job.constraint else "tools"
+        grammar = self._grammars.compile(prompt.grammar, param) if prompt.grammar else None
+        room = self._load.context - len(prompt.tokens)
+        end_tokens = [*self._ends, *job.stop_tokens]
         return [
-            Sequence(
-                job=job_id,
-                prompt=tokens,
-                keys=keys,
-                slices=list(prompt.slices),
-                max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
+            SamplingState(
                 sampler=Sampler(
                     job.sampling,
                     split_seed(job.seed, index),
@@ -175,20 +170,31 @@ class GenerationRunner(Engine):
                     prompt.tokens,
                     self._vocabulary.piece,
                 ),
-                reader=Choice(index, job, prompt, text, stops, report),
-                grammar=grammar and grammar.fresh(),
-                logprobs=job.logprobs,
-                scoring=index == first and bool(scored),
-                prompt_logprobs=max(scored, default=0),
+                max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
                 min_tokens=job.min_tokens,
-                ends=ends,
-                turn=turn,
-                marks=set(prompt.partings),
+                end_tokens=end_tokens,
+                grammar=grammar.fresh() if grammar else None,
+                logprobs=job.logprobs,
+                prediction=prediction,
             )
             for index in range(first, first + job.choices)
         ]
 
-    def _last_turn(self, tokens: list[int]) -> int:
-        """Where the generation prompt starts. The next turn's prompt is the same up to there."""
-        controls = self._vocabulary.controls
-        return next((i for i in reversed(range(len(tokens))) if tokens[i] in controls), 0)
+
+def _prompt_scores(job: Generate) -> dict[str, int]:
+    """The fields that ask for the prompt's own log-probabilities, and each one's alternatives."""
+    asked = {"echo": job.logprobs if job.echo else None, "prompt_logprobs": job.prompt_logprobs}
+    return {param: top for param, top in asked.items() if top is not None}
+
+
+def _check_prompt_scores(job: Generate, prompt_tokens: int, *, has_images: bool) -> None:
+    listed = ({"echo": 0} if job.echo else {}) | _prompt_scores(job)
+    for param, top in listed.items():
+        if has_images:
+            raise InvalidInput(f"'{param}' cannot score a prompt that has images.", param)
+        if prompt_tokens * job.choices * (1 + top) > limits.ECHOED:
+            raise InvalidInput(
+                f"'{param}' would return more than {limits.ECHOED} tokens and alternatives. "
+                "Send fewer prompts, or lower 'n' or 'logprobs'.",
+                param,
+            )

@@ -1,6 +1,6 @@
-"""The scheduler and the KV books over random arrivals, forks, cancellations and pressure."""
+"""The scheduler and the prefix cache over random arrivals, forks, cancellations and pressure."""
 
-from itertools import count
+from itertools import count, groupby
 from random import Random
 
 import numpy as np
@@ -9,16 +9,36 @@ import pytest
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.engine.kv.cache import CachePolicy
 from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
+from cortexlite.worker.engine.kv.keys import keys_of
 from cortexlite.worker.engine.sampling.sampler import Sampler
-from cortexlite.worker.engine.sequence import Sequence
+from cortexlite.worker.engine.sequence import (
+    PromptScoring,
+    PromptTokens,
+    SamplingState,
+    Sequence,
+    SequenceStatus,
+)
 from cortexlite.worker.engine.step import Engine
 from cortexlite.worker.engine.step_budget import GPU, StepBudget
 from cortexlite.worker.llama.context import CacheFull
 
+WAITING, PREFILLING, DECODING, PREEMPTED, FINISHED = SequenceStatus
 
-def following(history):
-    """The stand-in model: mostly a cycle, which drafts can guess, and a twist that they cannot."""
-    return (history[-1] + 1 + (hash(tuple(history)) % 11 == 0)) % 4
+
+def following(history, adapter=None):
+    """The stand-in model: mostly a cycle, which drafts can guess, and a twist that they cannot.
+
+    An adapter is a number here, and changes where the twists fall.
+    """
+    twist = hash((adapter or 0, *history)) % 11 == 0
+    return (history[-1] + (2 if twist else 1)) % 4
+
+
+def expected_reply(sequence):
+    history = sequence.prompt.tokens.tolist()
+    for _ in range(sequence.sampling.max_tokens):
+        history.append(following(history, sequence.adapter))
+    return history[len(sequence.prompt) :]
 
 
 class Cells:
@@ -31,6 +51,8 @@ class Cells:
         self.slots = [[] for _ in range(policy.slots)]
         self.states = [[] for _ in range(policy.slots)]  # the tokens that each has summed up
         self.decoded = self.restored = 0
+        self.adapter = None
+        self.adapters = [None] * policy.slots  # under which each slot's cells were computed
         self._ids = count()
 
     @property
@@ -45,20 +67,25 @@ class Cells:
         for slot, position, tokens, outputs in runs:
             held = self.slots[slot]
             assert position == len(held)
-            assert self.policy.divisible or self.states[slot] == [token for _, token in held]
+            assert not held or self.adapters[slot] == self.adapter
+            self.adapters[slot] = self.adapter
+            if self.policy.recurrent:
+                assert self.states[slot] == [token for _, token in held]
             self.states[slot] = self.states[slot] + tokens
             held += [(next(self._ids), token) for token in tokens]
             history = [token for _, token in held]
-            rows += [following(history[: end + 1]) for end in range(len(held) - outputs, len(held))]
+            ends = range(len(held) - outputs, len(held))
+            rows += [following(history[: end + 1], self.adapter) for end in ends]
             self.decoded += len(tokens)
         return np.eye(4, dtype=np.float32)[rows]
 
     def use(self, adapter):
-        assert adapter is None
+        self.adapter = adapter
 
     def fork(self, source, target):
         assert not self.slots[target]
         self.slots[target], self.states[target] = self.slots[source][:], self.states[source]
+        self.adapters[target] = self.adapters[source]
 
     def truncate(self, slot, length):
         del self.slots[slot][length:]
@@ -67,15 +94,22 @@ class Cells:
 
     def save(self, slot, *, partial, limit=10**9):
         tokens = self.states[slot] if partial else [token for _, token in self.slots[slot]]
-        return np.array(tokens, np.uint8) if len(tokens) <= limit else None
+        return (
+            np.array([self.adapters[slot] or 0, *tokens], np.uint8)
+            if len(tokens) <= limit
+            else None
+        )
 
     def restore(self, slot, state, *, partial):
-        if not partial:
-            if self.used + len(state) > self._real_cells:
-                return False
-            self.slots[slot] = [(next(self._ids), token) for token in state.tolist()]
+        adapter, *tokens = state.tolist()
+        if partial:  # it must be the state of the cells that stay
+            assert tokens == [token for _, token in self.slots[slot][: len(tokens)]]
+        elif self.used + len(tokens) > self._real_cells:
+            return False
+        else:
+            self.slots[slot] = [(next(self._ids), token) for token in tokens]
             self.restored += 1
-        self.states[slot] = state.tolist()
+        self.states[slot], self.adapters[slot] = tokens, adapter or None
         return True
 
     def first_position(self, slot):
@@ -84,7 +118,7 @@ class Cells:
 
 class Listener:
     def __init__(self):
-        self.tokens, self.endings, self.scores = [], 0, None
+        self.tokens, self.endings, self.scores, self.cached_tokens = [], 0, None, None
 
     def scored(self, scores):
         self.scores = scores
@@ -94,15 +128,17 @@ class Listener:
 
     def started(self, cached_tokens, prefill_seconds):
         assert not self.tokens
+        assert self.cached_tokens is None
+        self.cached_tokens = cached_tokens
 
     def finish(self, ending):
         self.endings += 1
 
 
-def engine(cells, policy, chunk=16, budget=10**6, real_cells=None):
+def start(cells, policy, chunk=16, budget=10**6, real_cells=None):
     memory = Cells(cells, policy, real_cells)
     step_budget = StepBudget(chunk, chunk // 2, pack=0, cost=GPU.cost)
-    checkpoint_store = CheckpointStore(budget, divisible=policy.divisible)
+    checkpoint_store = CheckpointStore(budget, needs_checkpoints=policy.needs_checkpoints)
     return memory, Engine(
         memory,
         policy,
@@ -113,57 +149,61 @@ def engine(cells, policy, chunk=16, budget=10**6, real_cells=None):
     )
 
 
-def job(number, prompts, n, max_tokens, scoring=False):
+def job(number, prompts, n, max_tokens, scoring=False, adapter=None):
+    def prompt_of(ids):
+        tokens = np.array(ids, np.int32)
+        keys = keys_of(tokens, namespace=adapter and str(adapter))
+        return PromptTokens(tokens, keys, turn_start=max(len(ids) - 3, 0) if number % 2 else None)
+
     return [
         Sequence(
             job=number,
-            prompt=tokens,
-            max_tokens=max_tokens,
-            sampler=Sampler(Sampling(temperature=0), 0, {}),
+            prompt=prompt,
+            sampling=SamplingState(
+                sampler=Sampler(Sampling(temperature=0), 0, {}),
+                max_tokens=max_tokens,
+                logprobs=0 if scoring else None,
+            ),
             reader=Listener(),
-            logprobs=0 if scoring else None,
-            scoring=scoring and choice == 0,
-            turn=max(len(tokens) - 3, 0) * (number % 2),
+            adapter=adapter,
+            scoring=PromptScoring(0) if scoring and choice == 0 else None,
         )
-        for tokens in (np.array(prompt, np.int32) for prompt in prompts)
+        for prompt in map(prompt_of, prompts)
         for choice in range(n)
     ]
 
 
-def busy(generator):
-    stats = generator.stats()
+def busy(engine):
+    stats = engine.stats()
     return stats.running or stats.waiting
 
 
-def finish(generator, sequences):
+def finish(engine, sequences):
     """Run until all is done, and check these sequences' replies."""
-    generator.add(sequences)
-    while busy(generator):
-        generator.step()
+    engine.add(sequences)
+    while busy(engine):
+        engine.step()
     for sequence in sequences:
-        history = sequence.prompt.tolist()
-        for _ in range(sequence.max_tokens):
-            history.append(following(history))
-        assert sequence.reader.tokens == history[len(sequence.prompt) :]
+        assert sequence.reader.tokens == expected_reply(sequence)
     return sequences[0]
 
 
-@pytest.mark.parametrize("divisible", [True, False])
-@pytest.mark.parametrize("seed", range(30))
-def test_every_sequence_gets_its_own_reply_and_nothing_leaks(seed, divisible):
+@pytest.mark.parametrize("recurrent", [True, False])
+@pytest.mark.parametrize("seed", range(60))
+def test_every_sequence_gets_its_own_reply_and_nothing_leaks(seed, recurrent):
     random = Random(seed)
     cells = random.choice([48, 100, 400])
-    memory, generator = engine(
+    memory, engine = start(
         cells,
-        CachePolicy(random.choice([1, 2, 8, 16]), divisible),
+        CachePolicy(random.choice([1, 2, 8, 16]), recurrent),
         budget=random.choice([0, 100, 10**6]),
     )
     stems = [random.choices(range(4), k=40) for _ in range(3)]
     jobs = {}
 
     def step():
-        generator.step()
-        assert generator.stats().cells_used == memory.used
+        engine.step()
+        assert engine.stats().cells_used == memory.used
 
     for number in range(12):
         prompts = [
@@ -171,133 +211,168 @@ def test_every_sequence_gets_its_own_reply_and_nothing_leaks(seed, divisible):
             for _ in range(random.randint(1, 3))
         ]
         room = min(cells - max(map(len, prompts)), 60)
-        jobs[number] = job(
-            number, prompts, random.randint(1, 4), random.randint(0, room), random.random() < 0.2
+        n, max_tokens, scoring = (
+            random.randint(1, 4),
+            random.randint(0, room),
+            random.random() < 0.2,
         )
-        generator.add(jobs[number])
+        adapter = random.choice([None, 1, 2]) if seed % 3 == 0 else None
+        jobs[number] = job(number, prompts, n, max_tokens, scoring, adapter)
+        engine.add(jobs[number])
         for _ in range(random.randrange(8)):
             step()
         if random.random() < 0.2:
-            generator.cancel(cancelled := random.choice(list(jobs)))
+            engine.cancel(cancelled := random.choice(list(jobs)))
             del jobs[cancelled]
     for _ in range(20_000):
-        if not busy(generator):
+        if not busy(engine):
             break
         step()
     for sequence in (sequence for sequences in jobs.values() for sequence in sequences):
-        history = sequence.prompt.tolist()
-        for _ in range(sequence.max_tokens):
-            history.append(following(history))
-        assert sequence.reader.tokens == history[len(sequence.prompt) :]
-        assert sequence.reader.endings == 1
+        assert sequence.reader.tokens == expected_reply(sequence)
+        assert (sequence.reader.endings, sequence.status) == (1, FINISHED)
         assert (
             sequence.reader.scores is None
             or len(sequence.reader.scores) == len(sequence.prompt) - 1
         )
     # With nothing leaked, evicting all leaves no cell, and one sequence can fill every one.
-    generator.close()
-    assert (memory.used, len(generator._cache._free)) == (0, memory.policy.slots)
-    generator.add(last := job(99, [[3] * (cells - 1)], 1, 1))
+    engine.close()
+    assert (memory.used, len(engine._cache._free)) == (0, memory.policy.slots)
+    engine.add(last := job(99, [[3] * (cells - 1)], 1, 1))
     for _ in range(cells):
         step()
     assert (last[0].reader.tokens, memory.used) == ([following([3] * (cells - 1))], cells - 1)
 
 
 def test_a_prompt_is_decoded_once_for_all_its_choices_and_for_later_waves():
-    memory, generator = engine(4000, CachePolicy(8))
-    generator.add(job(0, [[0, 2] * 100], 40, 1))
-    while busy(generator):
-        generator.step()
+    memory, engine = start(4000, CachePolicy(8))
+    engine.add(job(0, [[0, 2] * 100], 40, 1))
+    while busy(engine):
+        engine.step()
     assert memory.decoded == 199 + 40
 
 
 def test_a_large_request_does_not_shut_out_the_next():
-    _, generator = engine(4000, CachePolicy(16))
-    generator.add(job(0, [[1]], 128, 50))
-    generator.step()
-    generator.add(small := job(1, [[2]], 1, 1))
-    generator.step()
-    assert small[0].done
+    _, engine = start(4000, CachePolicy(16))
+    engine.add(job(0, [[1]], 128, 50))
+    engine.step()
+    engine.add(small := job(1, [[2]], 1, 1))
+    engine.step()
+    assert small[0].status is FINISHED
 
 
 def test_a_request_that_wants_every_cell_leaves_some_for_the_next():
-    _, generator = engine(4000, CachePolicy(64), chunk=4000)
-    generator.add(job(0, [Random(n).choices(range(4), k=180) for n in range(50)], 1, 50))
-    generator.step()
-    generator.add(small := job(1, [[2] * 200], 1, 1))
-    generator.step()
-    assert small[0].done
+    _, engine = start(4000, CachePolicy(64), chunk=4000)
+    engine.add(job(0, [Random(n).choices(range(4), k=180) for n in range(50)], 1, 50))
+    engine.step()
+    engine.add(small := job(1, [[2] * 200], 1, 1))
+    engine.step()
+    assert small[0].status is FINISHED
 
 
 def test_a_stream_advances_in_every_step_while_a_long_prompt_is_read():
-    memory, generator = engine(4000, CachePolicy(8))
-    generator.add(stream := job(0, [[1]], 1, 2000))
-    generator.step()
-    generator.add(long := job(1, [[0, 2] * 200], 1, 1))
-    while not long[0].done:
+    memory, engine = start(4000, CachePolicy(8))
+    engine.add(stream := job(0, [[1]], 1, 2000))
+    engine.step()
+    engine.add(long := job(1, [[0, 2] * 200], 1, 1))
+    while long[0].status is not FINISHED:
         before = len(stream[0].output), memory.decoded
-        generator.step()
+        engine.step()
         assert len(stream[0].output) > before[0]
         assert memory.decoded - before[1] < 50
 
 
-def test_a_prompt_that_is_paused_while_being_scored_gets_each_score_once():
-    _, generator = engine(400, CachePolicy(8))
-    generator.add(job(0, [[1]], 4, 390))
-    generator.step()
-    generator.add(scored := job(1, [[0, 2] * 150], 1, 0, scoring=True))
-    while busy(generator):
-        generator.step()
+def test_a_prompt_that_is_preempted_while_being_scored_gets_each_score_once():
+    _, engine = start(400, CachePolicy(8))
+    engine.add(job(0, [[1]], 4, 390))
+    engine.step()
+    engine.add(scored := job(1, [[0, 2] * 150], 1, 0, scoring=True))
+    while busy(engine):
+        engine.step()
     assert len(scored[0].reader.scores) == 299
 
 
-@pytest.mark.parametrize("divisible", [True, False])
+@pytest.mark.parametrize("recurrent", [True, False])
 @pytest.mark.parametrize("budget", [700, 3000, 10**6])
-def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(divisible, budget):
+def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(recurrent, budget):
     random = Random(budget)
-    memory, generator = engine(900, CachePolicy(3, divisible), chunk=128, budget=budget)
+    memory, engine = start(900, CachePolicy(3, recurrent), chunk=128, budget=budget)
     stems = [random.choices(range(4), k=500) for _ in range(4)]
     for number in range(30):
         prompts = [[*random.choice(stems)[: random.randrange(300, 500)], number % 4] for _ in "ab"]
-        finish(generator, job(number, prompts, 2, 20))
-        assert generator.stats().cells_used == memory.used
-        assert sum(generator._cache.checkpoint_store._sizes.values()) <= budget
+        finish(engine, job(number, prompts, 2, 20))
+        assert engine.stats().cells_used == memory.used
+        assert sum(engine._cache.checkpoint_store._sizes.values()) <= budget
     assert memory.restored or budget < 10**6
 
 
 @pytest.mark.parametrize("length", [800, 1111, 1500, 1990])
 def test_a_state_that_cannot_be_cut_still_reuses_nine_tenths(length):
-    _, generator = engine(5000, CachePolicy(4, divisible=False), chunk=256)
+    _, engine = start(5000, CachePolicy(4, recurrent=True), chunk=256)
     prompt = Random(0).choices(range(3), k=2000)
-    finish(generator, job(0, [prompt], 1, 1))
-    assert finish(generator, job(2, [[*prompt[:length], 3, 3]], 1, 1)).cached_tokens >= 0.9 * length
-    assert finish(generator, job(4, [[*prompt[:length], 3, 0]], 1, 1)).cached_tokens >= length - 16
+    finish(engine, job(0, [prompt], 1, 1))
+    assert (
+        finish(engine, job(2, [[*prompt[:length], 3, 3]], 1, 1)).reader.cached_tokens
+        >= 0.9 * length
+    )
+    assert (
+        finish(engine, job(4, [[*prompt[:length], 3, 0]], 1, 1)).reader.cached_tokens >= length - 16
+    )
 
 
 def test_small_requests_pass_one_that_waits_for_cells_but_not_for_ever():
-    _, generator = engine(1000, CachePolicy(8), chunk=512)
-    generator.add(job(0, [[1] * 400], 1, 500))
-    generator.step()
-    generator.add(large := job(1, [[2] * 700], 1, 1))
+    _, engine = start(1000, CachePolicy(8), chunk=512)
+    engine.add(job(0, [[1] * 400], 1, 500))
+    engine.step()
+    engine.add(large := job(1, [[2] * 700], 1, 1))
     passed = 0
     for number in range(2, 40):
-        generator.add(small := job(number, [[3]], 1, 1))
-        generator.step()
-        passed += small[0].done
-    assert (passed, large[0].done) == (16, False)
-    finish(generator, job(40, [[3]], 1, 1))
-    assert large[0].done
+        engine.add(small := job(number, [[3]], 1, 1))
+        engine.step()
+        if small[0].status is FINISHED:
+            passed += 1
+    assert (passed, large[0].status) == (16, WAITING)
+    finish(engine, job(40, [[3]], 1, 1))
+    assert large[0].status is FINISHED
 
 
-@pytest.mark.parametrize("divisible", [True, False])
-def test_all_complete_when_the_memory_has_fewer_cells_than_the_books(divisible):
-    _, generator = engine(1000, CachePolicy(8, divisible), real_cells=200)
-    finish(generator, job(0, [Random(n).choices(range(4), k=70) for n in range(6)], 2, 60))
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_all_complete_when_the_memory_has_fewer_cells_than_are_counted(recurrent):
+    _, engine = start(1000, CachePolicy(8, recurrent), real_cells=200)
+    finish(engine, job(0, [Random(n).choices(range(4), k=70) for n in range(6)], 2, 60))
 
 
 def test_idle_entries_are_capped_where_attention_reads_them():
-    memory, generator = engine(20_000, CachePolicy(16), chunk=512)
+    memory, engine = start(20_000, CachePolicy(16), chunk=512)
     memory.skips_idle_cells = False
     for number in range(8):
-        finish(generator, job(number, [Random(number).choices(range(4), k=1000)], 1, 1))
+        finish(engine, job(number, [Random(number).choices(range(4), k=1000)], 1, 1))
     assert 2000 <= memory.used <= 2048 + 1000
+
+
+def test_a_full_cache_preempts_the_youngest_which_resumes_later():
+    _, engine = start(200, CachePolicy(4), budget=0)
+    engine.add(older := job(0, [[0] * 40], 1, 150))
+    engine.add(younger := job(1, [[2] * 40], 1, 150))
+    statuses = {sequence: [sequence.status] for sequence in older + younger}
+    while busy(engine):
+        engine.step()
+        for sequence, seen in statuses.items():
+            seen.append(sequence.status)
+    older_life, younger_life = ([s for s, _ in groupby(seen)] for seen in statuses.values())
+    assert older_life == [WAITING, PREFILLING, DECODING, FINISHED]
+    assert younger_life[-5:] == [DECODING, PREEMPTED, PREFILLING, DECODING, FINISHED]
+    assert younger[0].reader.tokens == expected_reply(younger[0])
+
+
+def test_adapters_take_equal_turns_of_several_steps():
+    memory, engine = start(4000, CachePolicy(8))
+    for number, (adapter, n) in enumerate([(None, 4), (1, 1), (2, 1)]):
+        engine.add(job(number, [[1]], n, 900, adapter=adapter))
+    used = []
+    for _ in range(48):
+        engine.step()
+        used.append(memory.adapter)
+    turns = [(adapter, len(list(steps))) for adapter, steps in groupby(used)]
+    assert turns[:3] == turns[3:]
+    assert set(turns) == {(None, 8), (1, 8), (2, 8)}

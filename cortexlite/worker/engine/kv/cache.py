@@ -1,7 +1,9 @@
-"""The books of the KV cache: which slot holds which tokens, and how many cells they fill.
+"""The prefix cache: which slot holds which tokens, and how many KV cells they fill.
 
-A slot is one of llama.cpp's sequence ids. It is free, held by a running sequence, or idle: kept
-for its prefix until its id or its cells are needed.
+A slot is one of llama.cpp's sequence ids. It is free, held by a running sequence, or idle. An idle
+slot keeps its tokens for later prompts that start the same way. When its id or its cells are
+needed it is evicted, least recently used first, and a long one is saved in the checkpoint store.
+A fork shares its source's cells, so a common prefix is counted once.
 """
 
 from collections.abc import Iterable, Sequence
@@ -15,26 +17,28 @@ from cortexlite.worker.engine.kv.keys import Keys, common_length, unplaced
 from cortexlite.worker.llama.context import State
 
 _WORTH_SAVING = 256  # tokens that no other slot holds
-_WORTH_RESTORING = 64
+_WORTH_RESTORING = 64  # tokens beyond what a slot already offers
 
 
 @dataclass(frozen=True)
 class CachePolicy:
-    """What a model's memory allows."""
+    """What the model's kind of memory (attention, sliding window or recurrent) allows."""
 
     slots: int
-    divisible: bool = True  # a slot can be cut short. A recurrent state cannot.
-    window: int = 0
-    own_windows: bool = False  # llama.cpp never frees a window's cells while slots share them
-    state_bytes: int = 0
+    recurrent: bool = False  # its state sums up all tokens, so the latest cannot be removed
+    window: int = 0  # how many tokens a sliding window spans
+    own_windows: bool = False  # a fork copies its window, since llama.cpp never frees shared ones
+    state_bytes: int = 0  # of one checkpoint
 
     @property
-    def checkpoints(self) -> bool:
+    def needs_checkpoints(self) -> bool:
         """Whether going back to an earlier token may need the state that was saved there."""
-        return bool(self.window) or not self.divisible
+        return self.recurrent or self.window > 0
 
 
 class Memory(Protocol):
+    """llama.cpp's side. A partial state is only the recurrent or sliding-window part."""
+
     def fork(self, source: int, target: int) -> None: ...
 
     def truncate(self, slot: int, length: int) -> None: ...
@@ -47,12 +51,11 @@ class Memory(Protocol):
 
 
 class Prefix(NamedTuple):
-    slot: int
+    """The start of a prompt that need not be computed again."""
+
+    slot: int | None  # None on a cache miss
     length: int
-    common: int = 0  # the most that any slot has in common, even if it cannot lend that
-
-
-NO_PREFIX = Prefix(-1, 0)
+    common: int  # the most tokens that match any slot's, even where no checkpoint lets them be used
 
 
 class KVCache:
@@ -66,60 +69,61 @@ class KVCache:
         self.lengths = [0] * policy.slots
         self._memory = memory
         self._keys = np.empty((policy.slots, cells), np.int64)
-        self._unplaced = [0] * policy.slots
+        self._unplaced = [0] * policy.slots  # cells that take no position: see keys.py
         self._checkpoints: list[list[Checkpoint]] = [[] for _ in range(policy.slots)]
-        # Slots only ever share leading cells, so one number describes each pair.
+        # How many cells each pair of slots shares. Those are always their leading cells.
         self._shared = np.zeros((policy.slots, policy.slots), np.int64)
         self._free = list(reversed(range(policy.slots)))
         self._idle: dict[int, int] = {}  # slot -> its prompt's length, least recently used first
         self._running: list[int] = []
 
     def longest_prefix(self, keys: Keys, prompt_length: int) -> Prefix:
-        """The longest start of `keys` that some slot can lend."""
-        best, best_rank, most = NO_PREFIX, (0, False), 0
+        """The longest start of `keys` that some slot holds. Ties go to a repeat of the prompt."""
+        best_slot, best_length, best_repeats, common = None, 0, False, 0
         for slot in (*self._running, *self._idle):
             length = common_length(keys, self._keys[slot, : self.lengths[slot]])
-            most = max(most, length)
-            if length >= max(best.length, 1) and not self._is_at_hand(slot, length):
+            common = max(common, length)
+            if length >= max(best_length, 1) and not self._can_truncate(slot, length):
                 checkpoint = latest(self._checkpoints[slot], length)
                 length = checkpoint.length if checkpoint else 0
-            rank = (length, self._idle.get(slot) == prompt_length)
-            if length and rank > best_rank:
-                best, best_rank = Prefix(slot, length), rank
-        return best._replace(common=most)
+            repeats = self._idle.get(slot) == prompt_length
+            if length and (length, repeats) > (best_length, best_repeats):
+                best_slot, best_length, best_repeats = slot, length, repeats
+        return Prefix(best_slot, best_length, common)
 
-    def pinned(self, prefix: Prefix = NO_PREFIX) -> int:
+    def pinned(self, prefix: Prefix | None = None) -> int:
         """The cells that eviction cannot free, once a new sequence holds `prefix` as well."""
         running = self._running
         shared = np.tril(self._shared[np.ix_(running, running)], -1)
         cells = sum(self.lengths[slot] for slot in running) - shared.max(axis=1, initial=0).sum()
-        if prefix.slot in self._idle:
+        if prefix and prefix.slot in self._idle:
             held = int(self._shared[prefix.slot, running].max(initial=0))
             cells += max(0, prefix.length - held)
         return int(cells)
 
     def claim(self, prefix: Prefix, prompt_length: int) -> int:
-        """A slot that holds `prefix`, or nothing if that fails. One must be free or idle."""
+        """Take a free or idle slot, and give it `prefix`. It is empty if a restore fails."""
         source, length, _ = prefix
-        if self._supersedes(prefix, prompt_length):
-            self._save_prefix(slot := source, kept=length)
+        if source is not None and self._takes_over(source, length, prompt_length):
+            slot = source
+            self._save_prefix(slot, kept=length)
             del self._idle[slot]
         else:
             slot = self._empty_slot(sparing=source)
-            if length:
+            if source is not None:
                 self._fork(source, slot)
                 if source in self._idle and 2 * length >= self.lengths[source]:
-                    self._idle[source] = self._idle.pop(source)
+                    self._idle[source] = self._idle.pop(source)  # it counts as just used
         self._running.append(slot)
         self._go_back(slot, length, forked=slot != source)
         return slot
 
-    def recall(self, keys: Keys, beat: int, room: int) -> int | None:
-        """A slot with an archived start of `keys`, if one is well over `beat` long and fits."""
+    def restore_saved(self, keys: Keys, cached: int, room: int) -> int | None:
+        """A slot restored from the checkpoint store, if that gains well over `cached` tokens."""
         found, length = self.checkpoint_store.find(keys)
         if not found or len(found.keys) > room:
             return None
-        if length - beat < max(_WORTH_RESTORING, len(found.keys) // 32):
+        if length - cached < max(_WORTH_RESTORING, len(found.keys) // 32):
             return None
         if not (entry := self.checkpoint_store.open(found)) or (state := entry.whole.state) is None:
             return None
@@ -142,12 +146,12 @@ class KVCache:
         return Checkpoint(self.lengths[slot], self._memory.save(slot, partial=True))
 
     def checkpoint(self, slot: int) -> None:
-        """Keep a way back to where a slot now stands."""
+        """Save a slot's state, so that it can go back to this length later."""
         if (checkpoint := self.snapshot(slot)).state is not None:
             self._checkpoints[slot].append(checkpoint)
             self.checkpoint_store.keep(checkpoint)
 
-    def refresh(self, slot: int, lengths: Iterable[int]) -> None:
+    def touch_checkpoints(self, slot: int, lengths: Iterable[int]) -> None:
         """Count the checkpoints that serve these lengths as just used."""
         for length in lengths:
             if checkpoint := latest(self._checkpoints[slot], length):
@@ -161,12 +165,8 @@ class KVCache:
         else:
             self.truncate(slot, 0)
 
-    def position(self, slot: int, length: int) -> int:
-        """The position that follows a slot's first `length` cells."""
-        if not self._unplaced[slot]:
-            return length
-        later = unplaced(self._keys[slot, length : self.lengths[slot]])
-        return length - self._unplaced[slot] + later
+    def next_position(self, slot: int) -> int:
+        return self.lengths[slot] - self._unplaced[slot]
 
     def extend(self, slot: int, keys: Sequence[int] | Keys) -> None:
         start = self.lengths[slot]
@@ -178,7 +178,7 @@ class KVCache:
 
     def truncate(self, slot: int, length: int) -> None:
         if length < self.lengths[slot]:
-            position = self.position(slot, length)
+            position = self._position(slot, length)
             self._memory.truncate(slot, position)
             self._unplaced[slot] = length - position
             self.used -= self.lengths[slot] - max(length, int(self._shared[slot].max()))
@@ -187,56 +187,63 @@ class KVCache:
             kept = (c for c in self._checkpoints[slot] if c.state is not None)
             self._checkpoints[slot] = [c for c in kept if c.length <= length]
 
-    def retire(self, slot: int, prompt_length: int) -> None:
+    def release(self, slot: int, prompt_length: int) -> None:
+        """Let a running slot go idle."""
         self._running.remove(slot)
         self._idle[slot] = prompt_length
         if not self.lengths[slot]:
             self._evict(slot)
 
     def make_room(self, cells: int) -> bool:
-        """Evict idle entries until this many cells are free, or none is left to evict."""
+        """Evict idle slots until this many cells are free, or none is left to evict."""
         while self.cells - self.used < cells and self._idle:
             self.evict_oldest()
         return self.cells - self.used >= cells
 
     def cap_idle(self, cells: int) -> None:
-        """Evict all but the newest entry while idle ones fill more than this many cells."""
+        """Evict all but the newest slot while idle ones fill more than this many cells."""
         while len(self._idle) > 1 and self.used - self.pinned() > cells:
             self.evict_oldest()
 
     def evict_oldest(self) -> bool:
-        """False if no entry is idle."""
+        """False if no slot is idle."""
         if not self._idle:
             return False
         self._evict(next(iter(self._idle)))
         return True
 
-    def _is_at_hand(self, slot: int, length: int) -> bool:
+    def _position(self, slot: int, length: int) -> int:
+        """The position that follows a slot's first `length` cells."""
+        later = unplaced(self._keys[slot, length : self.lengths[slot]])
+        return length - self._unplaced[slot] + later
+
+    def _can_truncate(self, slot: int, length: int) -> bool:
         """Whether a slot can go on from its first `length` tokens without a checkpoint."""
-        if length == self.lengths[slot] or not self.policy.checkpoints:
+        if length == self.lengths[slot] or not self.policy.needs_checkpoints:
             return True
-        earliest = max(0, self.position(slot, length) - self.policy.window)
-        return self.policy.divisible and self._memory.first_position(slot) <= earliest
+        earliest = max(0, self._position(slot, length) - self.policy.window)
+        return not self.policy.recurrent and self._memory.first_position(slot) <= earliest
 
     def _go_back(self, slot: int, length: int, *, forked: bool) -> None:
-        if length and not self._is_at_hand(slot, length):
-            return self.rewind(slot, latest(self._checkpoints[slot], length))
+        if length and not self._can_truncate(slot, length):
+            self.rewind(slot, latest(self._checkpoints[slot], length))
+            return
         self.truncate(slot, length)
         if length and forked and self.policy.own_windows:
             self.rewind(slot, self.snapshot(slot))  # which makes a copy of the window
 
-    def _supersedes(self, prefix: Prefix, prompt_length: int) -> bool:
-        """Whether the new sequence takes the entry over, instead of copying from it."""
-        if prefix.slot not in self._idle:
+    def _takes_over(self, slot: int, length: int, prompt_length: int) -> bool:
+        """Whether a new sequence that shares `length` tokens moves into a slot, or forks it."""
+        if slot not in self._idle:
             return False
-        entry_prompt = self._idle[prefix.slot]
-        continues = prefix.length == self.lengths[prefix.slot]
+        continues = length == self.lengths[slot]
         # A repeated request that replaces its earlier reply gets the same cells in the same
         # order. llama.cpp's attention sums in cell order, so a seed needs that.
-        repeats = entry_prompt == prompt_length == prefix.length + 1
-        return continues or repeats or (not self._free and len(self._idle) == 1)
+        repeats = self._idle[slot] == prompt_length == length + 1
+        no_other_slot = not self._free and len(self._idle) == 1
+        return continues or repeats or no_other_slot
 
-    def _empty_slot(self, sparing: int = -1) -> int:
+    def _empty_slot(self, sparing: int | None = None) -> int:
         if not self._free:
             self._evict(next(slot for slot in self._idle if slot != sparing))
         return self._free.pop()

@@ -1,4 +1,9 @@
-"""State in host memory: checkpoints, and whole entries that have lost their cells."""
+"""The checkpoint store: states in host memory, within --cache-memory.
+
+It holds two things. A checkpoint lets a recurrent or sliding-window model go back to an earlier
+token. A saved prefix is all of a slot that was evicted from the KV cache. When the budget is full
+the least recently used state is dropped, or with --cache-dir goes to disk.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +15,10 @@ from cortexlite.worker.engine.kv.keys import Keys, common_length
 from cortexlite.worker.llama.context import State
 
 _MOST_ENTRIES = 256
-_SLIGHT = 64  # tokens. An entry with no more than these of its own is not kept.
+_NEGLIGIBLE = 64  # tokens. A prefix that adds no more than these to another is not kept.
+_SPACING = 0.92  # each checkpoint is at this share of the next, so an edit reuses at least that
+_SHORTEST_SPACING = 64
+_MOST_SPACED = 32
 
 
 @dataclass(eq=False)
@@ -18,7 +26,7 @@ class Checkpoint:
     """The state after `length` tokens."""
 
     length: int
-    state: State | None  # None once the budget has taken it, or while it is on disk
+    state: State | None  # None once it has been dropped, or while it is on disk
 
 
 @dataclass(eq=False)
@@ -27,7 +35,7 @@ class SavedPrefix:
     whole: Checkpoint
     checkpoints: list[Checkpoint]
     file: Path | None = None
-    filed: tuple[int, ...] = ()  # the lengths of the checkpoints in that file
+    lengths_on_disk: tuple[int, ...] = ()  # of the checkpoints in that file
 
 
 class Disk(Protocol):
@@ -46,15 +54,24 @@ def latest(checkpoints: Iterable[Checkpoint], length: int) -> Checkpoint | None:
     return max(usable, key=lambda checkpoint: checkpoint.length, default=None)
 
 
+def spaced_lengths(length: int, most: int) -> list[int]:
+    """Where a long prompt gets checkpoints in case it is edited later, shortest first."""
+    lengths: list[int] = []
+    while len(lengths) < min(most, _MOST_SPACED) and length > 2 * _SHORTEST_SPACING:
+        length = min(round(length * _SPACING), length - _SHORTEST_SPACING)
+        lengths.append(length)
+    return lengths[::-1]
+
+
 class CheckpointStore:
-    def __init__(self, budget: int, *, divisible: bool, disk: Disk | None = None) -> None:
-        """With `divisible`, any start of an entry can be used, and not only its checkpoints."""
+    def __init__(self, budget: int, *, needs_checkpoints: bool, disk: Disk | None = None) -> None:
+        """With `needs_checkpoints`, a saved prefix serves only whole or up to a checkpoint."""
         self.budget = budget
         self.largest = max(budget, disk.size if disk else 0)
-        self._divisible = divisible
+        self._needs_checkpoints = needs_checkpoints
         self._disk = disk
         self._entries = disk.entries()[-_MOST_ENTRIES:] if disk else []  # least recently used first
-        # The same order. A checkpoint that no slot or entry holds any more leaves by itself.
+        # In the same order. The keys are weak, so a checkpoint that nothing holds is not counted.
         self._sizes: WeakKeyDictionary[Checkpoint, int] = WeakKeyDictionary()
 
     def keep(self, checkpoint: Checkpoint) -> None:
@@ -65,7 +82,7 @@ class CheckpointStore:
         while sum(self._sizes.values()) > self.budget:
             oldest = next(iter(self._sizes))
             for entry in [entry for entry in self._entries if entry.whole is oldest]:
-                self._file(entry)
+                self._write(entry)
                 entry.checkpoints = []
                 if not entry.file:
                     self._entries.remove(entry)
@@ -73,51 +90,52 @@ class CheckpointStore:
             del self._sizes[oldest]
 
     def lacks(self, keys: Keys) -> bool:
-        return self.find(keys)[1] + _SLIGHT < len(keys)
+        return self.find(keys)[1] + _NEGLIGIBLE < len(keys)
 
     def add(self, entry: SavedPrefix) -> None:
         for old in list(self._entries):
-            reach = self._reach(entry, common_length(old.keys, entry.keys))
-            if reach + _SLIGHT >= len(old.keys):
+            covered = self._usable_length(entry, common_length(old.keys, entry.keys))
+            if covered + _NEGLIGIBLE >= len(old.keys):
                 self._entries.remove(old)
                 if old.file:
                     old.file.unlink(missing_ok=True)
         self._entries = [*self._entries[1 - _MOST_ENTRIES :], entry]
         assert entry.whole.state is not None
         if len(entry.whole.state) > self.budget:  # it would only push all else out
-            self._file(entry)
+            self._write(entry)
             entry.whole.state, entry.checkpoints = None, []
         else:
             self.keep(entry.whole)
 
     def find(self, keys: Keys) -> tuple[SavedPrefix | None, int]:
         """The entry that has the longest usable start of `keys`, and that length."""
-        found = ((e, self._reach(e, common_length(e.keys, keys))) for e in self._entries)
+        found = ((e, self._usable_length(e, common_length(e.keys, keys))) for e in self._entries)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def open(self, entry: SavedPrefix) -> SavedPrefix | None:
-        """An entry with its states at hand. None if its file is gone or damaged."""
+        """An entry with its states in memory. None if its file is gone or damaged."""
         self._entries.remove(entry)
         opened: SavedPrefix | None = entry
         if entry.whole.state is not None:
             self.keep(entry.whole)
         else:
             opened = self._disk.read(entry) if self._disk and entry.file else None
-        self._entries += [entry] * bool(opened)
+        if opened:
+            self._entries.append(entry)
         return opened
 
     def flush(self) -> None:
         for entry in self._entries:
-            self._file(entry)
+            self._write(entry)
 
-    def _file(self, entry: SavedPrefix) -> None:
+    def _write(self, entry: SavedPrefix) -> None:
         if self._disk and not entry.file and entry.whole.state is not None:
             self._disk.write(entry)
 
-    def _reach(self, entry: SavedPrefix, common: int) -> int:
-        if self._divisible or common == len(entry.keys):
+    def _usable_length(self, entry: SavedPrefix, common: int) -> int:
+        if not self._needs_checkpoints or common == len(entry.keys):
             return common
         if entry.whole.state is None:
-            return max((length for length in entry.filed if length <= common), default=0)
+            return max((length for length in entry.lengths_on_disk if length <= common), default=0)
         checkpoint = latest(entry.checkpoints, common)
         return checkpoint.length if checkpoint else 0

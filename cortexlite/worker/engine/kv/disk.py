@@ -1,4 +1,4 @@
-"""--cache-dir: entries as files, which outlive the worker.
+"""--cache-dir: saved prefixes as files, which outlive the worker.
 
 A file is a line of JSON, the keys, each state, and a CRC-32 of all that. It is only a cache, so
 one that is damaged, or is of another version, is deleted.
@@ -55,12 +55,12 @@ class CacheFolder:
                 with suppress(OSError):
                     try:
                         with path.open("rb") as file:
-                            _, head, keys = self._opening(file)
+                            _, head, keys = self._read_head(file)
                     except _DAMAGED:
                         path.unlink()
                         continue
-                    filed = tuple(length for length, _ in head.states[1:])
-                    found.append(SavedPrefix(keys, Checkpoint(len(keys), None), [], path, filed))
+                    lengths = tuple(length for length, _ in head.states[1:])
+                    found.append(SavedPrefix(keys, Checkpoint(len(keys), None), [], path, lengths))
         return found
 
     def write(self, entry: SavedPrefix) -> None:
@@ -68,7 +68,7 @@ class CacheFolder:
             (c.length, c.state) for c in (entry.whole, *entry.checkpoints) if c.state is not None
         ]
         while kept and sum(len(state) for _, state in kept) + entry.keys.nbytes > self.size:
-            kept.pop(min(1, len(kept) - 1))
+            kept.pop(1 if len(kept) > 1 else 0)  # checkpoints go first, and the whole state last
         if not kept:
             return
         head = _Head(VERSION, self._key, [(length, len(state)) for length, state in kept])
@@ -78,28 +78,28 @@ class CacheFolder:
             *(s.data for _, s in kept),
         ]
         name = f"{self._key[:16]}-{hashlib.sha256(entry.keys.data).hexdigest()[:32]}"
-        draft = None
+        partial = None
         try:
             self._trim(sum(part.nbytes for part in parts) + 4)
-            handle, draft = tempfile.mkstemp(".kv.part", name, self._folder)  # for its owner alone
+            handle, partial = tempfile.mkstemp(".kv.part", name, self._folder)  # mode 0600
             with os.fdopen(handle, "wb") as file:
                 check = 0
                 for part in parts:
                     file.write(part)
                     check = zlib.crc32(part, check)
                 file.write(check.to_bytes(4))
-            entry.file = Path(draft).replace(self._folder / f"{name}.kv")
-            entry.filed = tuple(length for length, _ in kept[1:])
+            entry.file = Path(partial).replace(self._folder / f"{name}.kv")
+            entry.lengths_on_disk = tuple(length for length, _ in kept[1:])
         except OSError as error:
             print(f"A prefix was not saved in {self._folder}: {error.strerror}", file=sys.stderr)
-            if draft:
-                Path(draft).unlink(missing_ok=True)
+            if partial:
+                Path(partial).unlink(missing_ok=True)
 
     def read(self, entry: SavedPrefix) -> SavedPrefix | None:
         assert entry.file
         with suppress(OSError):
             with suppress(*_DAMAGED), entry.file.open("rb") as file:
-                check, head, keys = self._opening(file)
+                check, head, keys = self._read_head(file)
                 states = [np.fromfile(file, np.uint8, size) for _, size in head.states]
                 for state in states:
                     check = zlib.crc32(state.data, check)
@@ -110,13 +110,13 @@ class CacheFolder:
             entry.file.unlink()
         return None
 
-    def _opening(self, file: BinaryIO) -> tuple[int, _Head, Keys]:
-        """A file's head and keys, after their checksum."""
+    def _read_head(self, file: BinaryIO) -> tuple[int, _Head, Keys]:
+        """The CRC-32 so far, the head and the keys. Raises ValueError if they are unusable."""
         line = file.readline(2**20)
         head = msgspec.json.decode(line, type=_Head)
         sizes = [8 * length for length, _ in head.states[:1]] + [size for _, size in head.states]
-        whole = min(sizes) > 0 and len(line) + sum(sizes) + 4 == os.fstat(file.fileno()).st_size
-        if (head.version, head.key) != (VERSION, self._key) or not whole:
+        complete = min(sizes) > 0 and len(line) + sum(sizes) + 4 == os.fstat(file.fileno()).st_size
+        if (head.version, head.key) != (VERSION, self._key) or not complete:
             raise ValueError
         keys = file.read(sizes[0])
         return zlib.crc32(line + keys), head, np.frombuffer(keys, np.int64)

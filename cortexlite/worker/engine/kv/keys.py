@@ -1,7 +1,8 @@
-"""What the cache knows a prompt by: a key for each cell.
+"""Cache keys: one number for each KV cell. Two prompts share the cells whose leading keys match.
 
-A token's key is its id. An image's cells have a negative hash, which is odd for a cell that takes
-no position of its own. Prefixes match from the start, so an adapter only has to change the first.
+A token's key is its id. An image's cells get a negative hash of the image. Under M-RoPE some of
+those cells take no position of their own ("unplaced"), and their keys are odd. An adapter changes
+every cell, so it replaces the first key with a hash, and then no prefix matches another adapter's.
 """
 
 import hashlib
@@ -30,7 +31,9 @@ class Slice(NamedTuple):
         return self.start + self.cells
 
 
-def keys_of(tokens: NDArray[np.int32], slices: Iterable[Slice] = (), namespace: str = "") -> Keys:
+def keys_of(
+    tokens: NDArray[np.int32], slices: Iterable[Slice] = (), namespace: str | None = None
+) -> Keys:
     keys = tokens.astype(np.int64)
     for part in slices:
         keys[part.start : part.end] = _hashed(part.name)
@@ -53,4 +56,4 @@ def common_length(a: Keys, b: Keys) -> int:
 
 def _hashed(name: str) -> int:
     digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
-    return -2 - 2 * (int.from_bytes(digest) >> 3)
+    return -2 - 2 * (int.from_bytes(digest) >> 3)  # negative and even

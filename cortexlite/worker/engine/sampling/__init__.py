@@ -1,1 +1,1 @@
-"""Logits to the next token."""
+"""Picks the next token from logits. sampler.py says how to add a sampler."""

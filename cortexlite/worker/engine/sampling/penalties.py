@@ -50,10 +50,13 @@ class Penalties:
         return scores
 
     def _latest(self, window: int | None) -> list[int]:
+        """The latest tokens. As in llama.cpp, a negative window means all of them."""
         count = _WINDOW if window is None else window
         if count < 0:
             return [*self._prompt, *self.output]
-        return [*self._prompt[-count:], *self.output[-count:]][-count:] if count else []
+        if count == 0:
+            return []
+        return [*self._prompt[-count:], *self.output[-count:]][-count:]
 
     def _fixed_offsets(self, logits: Floats) -> Floats:
         if self._offsets is None:
@@ -68,14 +71,16 @@ class Penalties:
         return self._offsets
 
     def _dry(self) -> dict[int, float]:
-        """Don't repeat yourself: a token that would extend a repeat pays more the longer it is."""
+        """DRY: the penalty for each token that would extend a repeat. It grows with the repeat."""
         settings = self._settings
         base = 1.75 if settings.dry_base is None else settings.dry_base
         free = 2 if settings.dry_allowed_length is None else settings.dry_allowed_length
+        if base < 1:  # llama.cpp's way to turn it off
+            return {}
         history = np.array(self._latest(settings.dry_penalty_last_n), np.int32)
         lengths: dict[int, int] = {}
         after = np.arange(1, len(history))  # the places that follow a copy of the latest tokens
-        for length in range(1, self._unbroken() + 1 if base >= 1 else 0):
+        for length in range(1, self._unbroken() + 1):
             after = after[after >= length]
             if not len(after):
                 break
@@ -102,5 +107,7 @@ def _breakers(settings: Sampling) -> list[bytes]:
     if isinstance(given, str):
         with suppress(ValueError, TypeError):
             given = list(map(str, json.loads(given)))
-    texts = _BREAKERS if given is None else [given] if isinstance(given, str) else given
+    if isinstance(given, str):
+        given = [given]
+    texts = _BREAKERS if given is None else given
     return [text.encode(errors="replace") for text in texts if text]

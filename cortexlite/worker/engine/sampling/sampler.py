@@ -1,4 +1,12 @@
-"""Logits to one token, in a few vectorised passes. The usual settings sort nothing."""
+"""Logits to one token, in a few vectorised passes. The usual settings sort nothing.
+
+The order is: penalties, the grammar's mask, top-n-sigma, top-k, and the draw (temperature, top-p,
+min-p). With typical-p or XTC, the draw takes llama.cpp's order, which has the temperature last.
+
+To add a sampler, give it a field in `Sampling` (ipc/jobs.py). OpenAI and Ollama requests and the
+catalog then accept it. If it changes scores by what came before, apply it in `Penalties.apply`.
+If it removes tokens, apply it in `Sampler._truncate`, and add it to `truncates` in `_choose`.
+"""
 
 import hashlib
 import random
@@ -41,19 +49,19 @@ def log_softmax(logits: Floats) -> Floats:
     return np.nan_to_num(shifted, copy=False, nan=-9999.0, neginf=-9999.0)  # JSON has neither
 
 
-def _chances(scores: Floats) -> Floats:
+def _softmax(scores: Floats) -> Floats:
     weights: Floats = np.exp(scores - scores.max())
     weights /= weights.sum()
     return weights
 
 
-def _nucleus(order: NDArray[np.intp], chances: Floats, mass: float) -> NDArray[np.intp]:
-    """The shortest start of `order` whose chances add up to more than `mass`."""
-    return order[: chances[order].cumsum(dtype=np.float64).searchsorted(mass, "right") + 1]
+def _nucleus(order: NDArray[np.intp], probabilities: Floats, mass: float) -> NDArray[np.intp]:
+    """The shortest start of `order` whose probabilities add up to more than `mass`."""
+    return order[: probabilities[order].cumsum(dtype=np.float64).searchsorted(mass, "right") + 1]
 
 
 class Sampler:
-    """One choice's random stream and penalties. docs/api.md gives the order of the steps."""
+    """One choice's random stream and penalties."""
 
     def __init__(
         self,
@@ -95,48 +103,51 @@ class Sampler:
         greedy = self._temperature < _GREEDY_BELOW
         if settings.mirostat:
             return best if greedy else self._mirostat((scores - scores[best]) / self._temperature)
-        reshaped = self._typical_p < 1 or bool(settings.xtc_probability)
-        if self._top_p == 0 or (greedy and not reshaped):
+        # Top-p and min-p alone are left to _draw, which needs no sort.
+        truncates = self._typical_p < 1 or bool(settings.xtc_probability)
+        if self._top_p == 0 or (greedy and not truncates):
             return best
         if (sigmas := settings.top_n_sigma or 0) > 0:
             spread = float(scores[scores >= scores[best] + BAN / 100].std())
             scores = np.where(scores >= float(scores[best]) - sigmas * spread, scores, -np.inf)
         if 0 < (top_k := settings.top_k or 0) < len(scores):
             kept = np.sort(largest(scores, top_k))
-        elif reshaped:
+        elif truncates:
             kept = np.arange(len(scores))
         else:
             return self._draw(scores - scores[best])
-        if not reshaped:
+        if not truncates:
             return int(kept[self._draw(scores[kept] - scores[best])])
-        kept = kept[self._reshape(scores[kept])]
+        kept = kept[self._truncate(scores[kept])]
         if greedy:
             return int(kept[0])
         return int(kept[self._pick(np.exp((scores[kept] - scores[kept[0]]) / self._temperature))])
 
-    def _reshape(self, scores: Floats) -> NDArray[np.intp]:
+    def _truncate(self, scores: Floats) -> NDArray[np.intp]:
         """What typical-p, top-p, min-p and XTC leave, likeliest first."""
-        settings, chances = self._settings, _chances(scores)
-        kept = np.flatnonzero(chances)
+        settings, probabilities = self._settings, _softmax(scores)
+        kept = np.flatnonzero(probabilities)
         if self._typical_p < 1:
-            surprise = -np.log(chances[kept])
-            distance = np.abs(surprise - chances[kept] @ surprise)
-            kept = _nucleus(kept[distance.argsort()], chances, self._typical_p)
+            surprise = -np.log(probabilities[kept])
+            distance = np.abs(surprise - probabilities[kept] @ surprise)
+            kept = _nucleus(kept[distance.argsort()], probabilities, self._typical_p)
         kept = _nucleus(
-            kept[(-chances[kept]).argsort()], chances, self._top_p * chances[kept].sum()
+            kept[(-probabilities[kept]).argsort()],
+            probabilities,
+            self._top_p * probabilities[kept].sum(),
         )
-        kept = kept[chances[kept] >= (settings.min_p or 0) * chances[kept[0]]]
+        kept = kept[probabilities[kept] >= (settings.min_p or 0) * probabilities[kept[0]]]
         threshold = 0.1 if settings.xtc_threshold is None else settings.xtc_threshold
         if self._random.random() < (settings.xtc_probability or 0):
-            likely = int((_chances(scores[kept]) >= threshold).sum())
+            likely = int((_softmax(scores[kept]) >= threshold).sum())
             kept = kept[max(likely - 1, 0) :]
         return np.asarray(kept)
 
     def _mirostat(self, gaps: Floats) -> int:
         """Cut the tail so that the text's surprise stays near tau."""
-        chances = _chances(gaps)
+        probabilities = _softmax(gaps)
         if self._settings.mirostat == 2:
-            count = int((chances >= 2.0 ** -max(self._mu, 0)).sum())
+            count = int((probabilities >= 2.0 ** -max(self._mu, 0)).sum())
         else:
             top = gaps[largest(gaps, min(_ZIPF_TOKENS, len(gaps)))].astype(np.float64)
             steps = np.diff(np.log(np.arange(1, len(top) + 1)))
@@ -146,8 +157,8 @@ class Sampler:
                 k = (scale * np.exp2(self._mu)) ** (1 / slope)
             count = int(min(np.nan_to_num(k, nan=1), len(gaps)))
         kept = largest(gaps, max(count, 1))
-        index = self._pick(chances[kept])
-        surprise = float(np.log2(chances[kept].sum() / chances[kept[index]]))
+        index = self._pick(probabilities[kept])
+        surprise = float(np.log2(probabilities[kept].sum() / probabilities[kept[index]]))
         eta = 0.1 if self._settings.mirostat_eta is None else self._settings.mirostat_eta
         self._mu -= eta * (surprise - self._tau)
         return int(kept[index])
@@ -158,13 +169,14 @@ class Sampler:
         weights = np.exp(gaps, out=gaps)
         nucleus = self._top_p * float(weights.sum()) if self._top_p < 1 else None
         if self._settings.min_p:
-            weights *= weights >= self._settings.min_p
+            weights[weights < self._settings.min_p] = 0
         while True:
             index = self._pick(weights)
             if nucleus is None:
                 return index
-            # A token is in the nucleus if the likelier ones do not fill it. If they do, it rules
-            # out every token as unlikely as itself, which leaves about half of the excess.
+            # Top-p by rejection. The token is in the nucleus if the likelier ones do not fill it.
+            # If they do, draw again among those alone. The mask is a product because that is
+            # several times faster than np.where.
             likelier = weights * (weights > weights[index])
             if float(likelier.sum()) < nucleus:
                 return index
@@ -172,9 +184,11 @@ class Sampler:
 
     def _pick(self, weights: Floats) -> int:
         """A block by its total, then an index within it: far cheaper than one long running sum."""
-        start = _BLOCK * self._spin(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-        return start + self._spin(weights[start : start + _BLOCK])
+        start = _BLOCK * self._weighted_index(
+            np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
+        )
+        return start + self._weighted_index(weights[start : start + _BLOCK])
 
-    def _spin(self, weights: Floats) -> int:
+    def _weighted_index(self, weights: Floats) -> int:
         totals = weights.cumsum(dtype=np.float64)
         return int(totals.searchsorted((1 - self._random.random()) * totals[-1]))

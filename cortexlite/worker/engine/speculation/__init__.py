@@ -1,1 +1,1 @@
-"""Speculative decoding: two ways to draft the tokens that a step then verifies."""
+"""Speculative decoding: drafts of the next tokens, which a step then verifies in one batch."""

@@ -1,4 +1,4 @@
-"""Speculation by prompt lookup: guess that a sequence goes on as it did the last time."""
+"""Speculation by prompt lookup: find the latest tokens earlier on, and draft what followed."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,31 +6,33 @@ from collections.abc import Sequence
 from cortexlite.worker.engine.step_budget import StepCost
 
 MAX_DRAFT = 32
-_KEYS = (4, 2)  # tokens looked up
-_PRIOR = 4  # how many guesses of evidence the prior is worth
+_NGRAMS = (4, 2)  # how many of the latest tokens are looked up
+_PRIOR = 4  # the expected hit rate weighs as much as this many real guesses
 
 
 class PromptLookup:
-    """Follows an earlier passage of one sequence, and scores each guess even when none is used."""
+    """One sequence's n-gram table. It tracks its hit rate even while no draft is taken."""
 
     def __init__(self, prompt: Sequence[int], prediction: Sequence[int] = ()) -> None:
         """`prediction` is what the client expects the reply to be."""
+        self.generated = 0
         self._tokens = [*prediction, *prompt]
-        self._after: dict[tuple[int, ...], int] = {}
-        for size in _KEYS:
+        self._after: dict[tuple[int, ...], int] = {}  # n-gram -> the index that last followed it
+        for size in _NGRAMS:
             keys = zip(*(self._tokens[offset:-1] for offset in range(size)), strict=False)
             self._after.update((key, end) for end, key in enumerate(keys, size))
-        self._source: int | None = None  # where the guess for the next token stands
+        self._source: int | None = None  # the index of the guess for the next token
         self._matched = 0  # tokens before it that equal the latest ones
         if prediction:
-            self._source, self._matched = 0, _KEYS[0]
+            self._source, self._matched = 0, _NGRAMS[0]
         # By the bit length of `_matched`, since a longer match is right more often.
         self._guesses: Counter[int] = Counter()
         self._hits: Counter[int] = Counter()
 
     def extend(self, token: int) -> None:
+        self.generated += 1
         tokens = self._tokens
-        self._after.update((tuple(tokens[-size:]), len(tokens)) for size in _KEYS)
+        self._after.update((tuple(tokens[-size:]), len(tokens)) for size in _NGRAMS)
         tokens.append(token)
         if self._source is not None:
             self._guesses[self._matched.bit_length()] += 1
@@ -40,7 +42,7 @@ class PromptLookup:
                 self._matched += 1
             else:
                 self._source, self._matched = None, 0
-        for size in _KEYS:
+        for size in _NGRAMS:
             if size > self._matched and (source := self._after.get(tuple(tokens[-size:]))):
                 most = min(source, MAX_DRAFT)
                 differ = (n for n in range(most) if tokens[source - n - 1] != tokens[-n - 1])
@@ -61,9 +63,9 @@ class PromptLookup:
             if (rate := expected / cost.of(sequences * (length + 1))) > best_rate:
                 best, best_rate = length, rate
         passage = self._tokens[self._source : self._source + best]
-        return (passage * best)[:best]  # a passage that reaches the present is a loop
+        return (passage * best)[:best]  # a passage that reaches the end repeats itself
 
     def _chance(self, matched: int) -> float:
-        """That a match of this length goes on for one more token."""
+        """The chance that a match of this length goes on for one more token."""
         kind, prior = matched.bit_length(), (matched + 0.5) / (matched + 3)
         return (self._hits[kind] + _PRIOR * prior) / (self._guesses[kind] + _PRIOR)
