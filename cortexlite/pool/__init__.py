@@ -1,1 +1,1 @@
-"""Which models are loaded, and the async handle on each one's worker."""
+"""Which models are resident in memory, and the async handle on each one's worker process."""

@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def default_threads() -> int:
-    """One for each fast physical core. Threads spin at barriers, so a slow one holds up all."""
+    """One for each fast physical core. Threads spin at barriers, so a slow core delays them all."""
     counts = [_fast_cores() or psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
     if hasattr(psutil.Process, "cpu_affinity"):
         counts.append(len(psutil.Process().cpu_affinity()))
@@ -36,7 +36,7 @@ def total_memory() -> int:
 
 
 def _fast_cores() -> int:
-    """The cores that are not efficiency cores. 0 where the system does not tell them apart."""
+    """How many cores the system names as performance cores. Many systems name none."""
     with suppress(OSError, ValueError):
         if sys.platform == "darwin":
             count, size = ctypes.c_int(), ctypes.c_size_t(4)

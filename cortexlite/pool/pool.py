@@ -4,24 +4,27 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
 from cortexlite.ipc.jobs import Generate, Job
 from cortexlite.ipc.loading import Load, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
-from cortexlite.pool.resident import Resident
+from cortexlite.pool.eviction import Occupant, choose_victims
+from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
 from cortexlite.pool.sizing import LoadOptions, cache_memory, describe_load, wanted_context
 from cortexlite.pool.stream import JobStream
 from cortexlite.pool.worker import Worker, WorkerCrash, profile
 
 log = logging.getLogger("cortexlite")
 
-_FREE_RESTARTS = 2
-_LONGEST_BACK_OFF = 60
+_FREE_RESTARTS = 2  # crashes in a row before each further start must wait
+_LONGEST_BACK_OFF = 60  # seconds
 _MOST_WARNINGS = 10_000
 IDLE_SECONDS = 300
 
@@ -30,8 +33,8 @@ IDLE_SECONDS = 300
 class PoolOptions:
     load: LoadOptions
     memory: int | None = None
-    idle_seconds: float | None = None  # 0 is never
-    pinned: frozenset[str] = frozenset()  # models that stay, unless they are given a time
+    idle_seconds: float | None = None  # --idle-timeout
+    pinned: frozenset[str] = frozenset()  # models that have no idle timeout by default
     max_queue: int = limits.QUEUED_SEQUENCES
 
 
@@ -54,20 +57,20 @@ class Pool:
         host = model.host
         for resident in self._residents:
             if (resident.model.name, resident.model.files) == (host.name, host.files):
-                if not resident.retiring and resident.outdated:
-                    resident.retire()
-                if not (resident.retiring or (resident.worker and resident.worker.failure)):
+                if resident.takes_requests and resident.outdated:
+                    resident.drain(DrainReason.OUTDATED)
+                if resident.takes_requests:
                     return resident
         return None
 
     def sweep(self, offered: list[Model]) -> None:
-        """Let go of the models that are no longer offered, or whose files have changed."""
+        """Unload the models that are no longer offered, or whose files have changed."""
         hosts = {(model.host.name, model.files) for model in offered}
         for resident in self._residents:
             gone = (resident.model.name, resident.model.files) not in hosts
-            if not resident.retiring and (gone or resident.outdated):
+            if resident.takes_requests and (gone or resident.outdated):
                 log.warning("%s has been changed or removed, so it unloads", resident.model.name)
-                resident.retire()
+                resident.drain(DrainReason.OUTDATED)
 
     def context_of(self, model: Model) -> int:
         if (resident := self.current(model)) and resident.profile:
@@ -80,11 +83,14 @@ class Pool:
     ) -> AsyncIterator[JobStream]:
         """Yield a job's events once the worker has accepted it. Leaving early cancels the job.
 
-        `keep_alive` is how long the model may then idle, in seconds. `size` is the request's.
+        `keep_alive` is how long the model may then idle, in seconds. `size` is the body's bytes.
         """
         settings, resident = model.settings, self._join(model)
-        if (own := settings.adapter) and resident.adapters.get(own.path, own) != own:
-            resident.retire()  # only its exit frees the adapter that this one replaces
+        if (adapter := settings.adapter) and resident.adapters.get(
+            adapter.path, adapter
+        ) != adapter:
+            # The adapter's file has changed, and only the worker's exit frees the old one.
+            resident.drain(DrainReason.OUTDATED)
             resident = self._join(model)
         sequences = len(job.prompts) * job.choices if isinstance(job, Generate) else 1
         if resident.requests and resident.sequences + sequences > self._options.max_queue:
@@ -116,7 +122,8 @@ class Pool:
         keep_alive: float | None = None,
     ) -> Ready:
         """Load a model. New settings hold for its later loads too, if this one succeeds."""
-        _, model = model.settings, model.host  # an adapter for another base fails here
+        _ = model.settings  # raises if its adapter was made for another base
+        model = model.host
         before = self._options_for(model)
         options = replace(
             before,
@@ -129,7 +136,7 @@ class Pool:
         self._overrides[model.name] = options  # now, for the requests that come while it waits
         try:
             if (resident := self.current(model)) and resident.options != options:
-                await self._retire(resident)
+                await _unload(resident, DrainReason.STOPPED)
             resident = self._join(model)
             with resident.in_use(0, keep_alive):
                 return await asyncio.shield(resident.ready)
@@ -138,10 +145,10 @@ class Pool:
             raise
 
     async def stop(self, name: str) -> bool:
-        """Unload a worker's model, after the replies that it is writing. False if it had none."""
+        """Unload a model once its replies have finished. False if it was not resident."""
         found = [resident for resident in self._residents if resident.model.name == name]
         for resident in found:
-            await self._retire(resident)
+            await _unload(resident, DrainReason.STOPPED)
         return bool(found)
 
     async def close(self) -> None:
@@ -152,7 +159,7 @@ class Pool:
         await asyncio.gather(*self._residents.values(), return_exceptions=True)
 
     def _warn(self, warnings: list[str]) -> None:
-        """An agent sends the same tools with each request, and the log hears of them once."""
+        """Log each warning once, since an agent sends the same tools with every request."""
         for warning in warnings:
             if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(warning)
@@ -162,68 +169,70 @@ class Pool:
         return self._overrides.get(model.host.name, self._options.load)
 
     def _join(self, model: Model) -> Resident:
+        """The model's resident, which is started if there is none."""
         if self._closed:
             raise _stopping()
         model = model.host
         if resident := self.current(model):
             return resident
-        crashes, last = self._crashes.get(model.name, (0, 0.0))
-        if crashes > _FREE_RESTARTS:
-            back_off = min(2 ** (crashes - _FREE_RESTARTS), _LONGEST_BACK_OFF)
-            if (wait := math.ceil(last + back_off - time.monotonic())) > 0:
-                raise Unavailable(
-                    f"{model.name} has crashed {crashes} times in a row. "
-                    f"It can start again in {wait} s.",
-                    retry_after=wait,
-                )
-        usual = 0 if model.name in self._options.pinned else IDLE_SECONDS
-        times = self._options.idle_seconds, model.entry.idle_timeout, usual
-        idle = next(seconds for seconds in times if seconds is not None)
-        resident = Resident(model, self._options_for(model), idle or math.inf)
-        self._residents[resident] = asyncio.create_task(self._keep_resident(resident))
+        self._check_back_off(model.name)
+        resident = Resident(model, self._options_for(model), self._idle_seconds(model))
+        self._residents[resident] = asyncio.create_task(self._live(resident))
         return resident
 
-    async def _keep_resident(self, resident: Resident) -> None:
-        name = resident.model.name
+    def _check_back_off(self, name: str) -> None:
+        crashes, last = self._crashes.get(name, (0, 0.0))
+        back_off = min(2 ** (crashes - _FREE_RESTARTS), _LONGEST_BACK_OFF)
+        if crashes > _FREE_RESTARTS and (wait := math.ceil(last + back_off - time.monotonic())) > 0:
+            raise Unavailable(
+                f"{name} has crashed {crashes} times in a row. It can start again in {wait} s.",
+                retry_after=wait,
+            )
+
+    def _idle_seconds(self, model: Model) -> float:
+        """The flag overrides the catalog. In both, users write 0 for never."""
+        for seconds in (self._options.idle_seconds, model.entry.idle_timeout):
+            if seconds is not None:
+                return seconds or math.inf
+        return math.inf if model.name in self._options.pinned else IDLE_SECONDS
+
+    # A resident's life.
+
+    async def _live(self, resident: Resident) -> None:
         ending = _stopping()
         try:
-            await self._serve(resident)
+            worker = await self._load(resident)
+            await _race(worker.relay(), resident.wait_until_drained())
+            ending = worker.failure or ending
         except CortexliteError as error:
             ending = error
         except Exception as error:
-            log.exception("%s failed", name)
-            ending = ModelFailure(f"{name} failed: {error}")
+            log.exception("%s failed", resident.model.name)
+            ending = ModelFailure(f"{resident.model.name} failed: {error}")
         finally:
-            resident.retire()
-            if isinstance(ending, WorkerCrash) and resident.outdated:
-                ending.message = f"{name}'s file was changed while it was loaded. Try again."
-            elif isinstance(ending, WorkerCrash):
-                self._crashes[name] = (self._crashes.get(name, (0, 0))[0] + 1, time.monotonic())
-            if not resident.ready.done():
-                resident.ready.set_exception(ending)
-            elif not self._closed:
-                failed = isinstance(ending, ModelFailure)
-                log.info("%s", ending.message if failed else f"Unloaded {name}")
-            if resident.worker:
-                if resident.options.cache_dir and resident.loaded:
-                    await resident.worker.flush(ending)
-                resident.worker.kill(ending)
-                await resident.worker.exited()
-            del self._residents[resident]
-            resident.gone.set()
+            await self._end(resident, ending)
 
-    async def _serve(self, resident: Resident) -> None:
+    async def _load(self, resident: Resident) -> Worker:
         model = resident.model
         load = await asyncio.to_thread(describe_load, model, resident.options, self._options.memory)
         if load.cache_dir:  # an earlier worker may still be writing what this one will look for
-            for other in [r for r in self._residents if r.retiring and r.model.name == model.name]:
-                await other.gone.wait()
+            for earlier in list(takewhile(lambda other: other is not resident, self._residents)):
+                if earlier.model.name == model.name and not earlier.takes_requests:
+                    await earlier.gone.wait()
         worker = resident.worker = await Worker.spawn(model.name)
-        worker.queue_limit *= 4 if load.projector else 1
+        if load.projector:
+            worker.queue_limit *= 4  # requests with images are larger
         try:
-            ready = await worker.greet(await self._make_room(resident, load))
+            plan = await worker.profile(load)
+            resident.status = ResidentStatus.WAITING_FOR_ROOM
+            load.profile = plan = await self._wait_for_room(resident, load, plan)
+            resident.status = ResidentStatus.LOADING
+            spare = plan.budget - self._committed()
+            load.cache_memory = cache_memory(resident.options, spare, plan.state_bytes)
+            ready = await worker.greet(load)
         except ModelFailure as error:
-            error.message += f" {OLLAMA_ONLY}" * (model.app == "Ollama")
+            if model.app == "Ollama":
+                error.message += f" {OLLAMA_ONLY}"
             raise
         assert isinstance(ready, Ready)
         if ready.fallback:
@@ -232,72 +241,90 @@ class Pool:
             )
         where = f"{ready.device}, with a context of {ready.context} and {ready.kernels} kernels"
         log.info("Loaded %s on %s", model.name, where)
+        resident.status = ResidentStatus.READY
         resident.ready.set_result(ready)
-        relay = asyncio.create_task(worker.relay())
-        unwanted = asyncio.create_task(resident.unwanted())
-        try:
-            await asyncio.wait([relay, unwanted], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            relay.cancel()
-            unwanted.cancel()
-        if relay.done():
-            relay.result()
-        if worker.failure:
-            raise worker.failure
+        return worker
 
-    async def _make_room(self, resident: Resident, load: Load) -> Load:
-        """Fit a model, unload others until its share of the budget is free, and complete `load`."""
-        assert resident.worker
-        plan = await resident.worker.profile(load)
-        if not resident.requests and self._committed() + plan.memory > plan.budget:
-            raise _deserted(load)
-        claim = asyncio.create_task(self._claim(resident, load, plan))
-        deserted = asyncio.create_task(resident.deserted())
-        try:
-            await asyncio.wait([claim, deserted], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            deserted.cancel()
-            if claim.cancel():
-                await asyncio.wait([claim])
-        if claim.cancelled():
-            raise _deserted(load)
-        load.profile = plan = claim.result()
-        spare = plan.budget - self._committed()
-        load.cache_memory = cache_memory(resident.options, spare, plan.state_bytes)
-        return load
+    async def _end(self, resident: Resident, ending: CortexliteError) -> None:
+        """Fail its requests with `ending`, and wait for its worker to exit."""
+        name, was_loaded = resident.model.name, resident.loaded
+        resident.status = ResidentStatus.ENDED
+        if isinstance(ending, WorkerCrash) and resident.outdated:
+            ending.message = f"{name}'s file was changed while it was loaded. Try again."
+        elif isinstance(ending, WorkerCrash):
+            crashes, _ = self._crashes.get(name, (0, 0.0))
+            self._crashes[name] = crashes + 1, time.monotonic()
+        if not resident.ready.done():
+            resident.ready.set_exception(ending)
+        elif not self._closed:
+            failed = isinstance(ending, ModelFailure)
+            log.info("%s", ending.message if failed else f"Unloaded {name}")
+        if resident.worker:
+            if resident.options.cache_dir and was_loaded:
+                await resident.worker.flush(ending)
+            resident.worker.kill(ending)
+            await resident.worker.exited()
+        del self._residents[resident]
+        resident.gone.set()
 
-    async def _claim(self, resident: Resident, load: Load, plan: Profile) -> Profile:
-        assert resident.worker
-        async with self._making_room:
-            if await self._evict(plan.budget - plan.memory) and plan.budget != load.budget:
-                plan = await resident.worker.profile(load)  # there may be more room on a GPU now
-                await self._evict(plan.budget - plan.memory)
-            resident.profile = plan
-        return plan
+    # The memory budget.
 
     def _committed(self) -> int:
         return sum(resident.memory for resident in self._residents)
 
-    async def _evict(self, allowance: int) -> bool:
-        needed = self._committed() > allowance
-        while self._committed() > allowance:
-            holders = [resident for resident in self._residents if resident.profile]
-            victim = min(holders, key=lambda r: (not r.retiring, r.requests > 0, r.last_used))
+    async def _wait_for_room(self, resident: Resident, load: Load, plan: Profile) -> Profile:
+        """Claim a share of the budget. No model is evicted for one whose requests have all left."""
+        if resident.requests or self._committed() + plan.memory <= plan.budget:
+            await _race(self._claim(resident, load, plan), resident.wait_until_unused())
+        if resident.profile is None:
+            raise Unavailable(f"The requests for {load.name} left while it waited for memory.")
+        return resident.profile
+
+    async def _claim(self, resident: Resident, load: Load, plan: Profile) -> None:
+        assert resident.worker
+        async with self._making_room:
+            crowded = self._committed() + plan.memory > plan.budget
+            await self._evict(plan.budget - plan.memory)
+            if crowded and plan.budget != load.budget:  # the budget counts a GPU
+                plan = await resident.worker.profile(load)  # which may have more room now
+                await self._evict(plan.budget - plan.memory)
+            resident.profile = plan
+
+    async def _evict(self, allowance: int) -> None:
+        """One at a time, since requests come and go while a victim drains."""
+        while victims := choose_victims(self._occupants(), allowance):
+            victim = victims[0]
             try:
-                await self._retire(victim)
+                await _unload(victim, DrainReason.EVICTED)
             except asyncio.CancelledError:
                 if victim.requests and not self.current(victim.model):
-                    victim.retirements -= 1
+                    victim.drain_reasons.discard(DrainReason.EVICTED)
                 raise
-        return needed
 
-    async def _retire(self, resident: Resident) -> None:
-        resident.retire()
-        await resident.gone.wait()
+    def _occupants(self) -> dict[Resident, Occupant]:
+        return {
+            r: Occupant(r.memory, not r.takes_requests, r.requests > 0, r.last_used)
+            for r in self._residents
+            if r.profile
+        }
 
 
-def _deserted(load: Load) -> CortexliteError:
-    return Unavailable(f"The requests for {load.name} left while it waited for memory.")
+async def _unload(resident: Resident, reason: DrainReason) -> None:
+    resident.drain(reason)
+    await resident.gone.wait()
+
+
+async def _race(*waits: Coroutine[Any, Any, None]) -> None:
+    """Run these until one returns or raises, and cancel the rest."""
+    tasks = [asyncio.create_task(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        task.result()
 
 
 def _stopping() -> CortexliteError:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import ModelFailure, Overloaded
@@ -12,32 +13,68 @@ from cortexlite.ipc.loading import Companion, Profile, Ready
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import LoadOptions
-from cortexlite.pool.worker import Worker
+from cortexlite.pool.worker import Worker, queue_has_room
+
+
+class ResidentStatus(Enum):
+    """A resident passes through these in order. A failure takes it straight to ENDED."""
+
+    MEASURING = auto()  # its worker works out how much memory it needs
+    WAITING_FOR_ROOM = auto()  # for other models to be evicted
+    LOADING = auto()
+    READY = auto()
+    DRAINING = auto()  # it finishes its requests, and takes no new ones
+    ENDED = auto()  # failed or unloaded: `worker.failure` says why
+
+
+class DrainReason(Enum):
+    STOPPED = auto()  # on request, or to load it with other settings
+    IDLE = auto()
+    OUTDATED = auto()  # its files or its catalog entry changed
+    EVICTED = auto()  # withdrawn if the model that wanted its room gives up
 
 
 class Resident:
     def __init__(self, model: Model, options: LoadOptions, idle_seconds: float) -> None:
         self.model = model
         self.options = options
-        self.idle_seconds = idle_seconds  # unused, before it unloads. It may be infinite.
+        self.idle_seconds = idle_seconds  # without a request, before it unloads. May be infinite.
         self.profile: Profile | None = None  # set once it has its share of the memory budget
         self.worker: Worker | None = None
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
-        self.ready.add_done_callback(lambda ready: ready.exception())  # nobody may be waiting
+        # asyncio logs a failure that nobody reads, and no request may be waiting for this one.
+        self.ready.add_done_callback(lambda ready: ready.exception())
         self.gone = asyncio.Event()
         self.requests = 0
         self.sequences = 0
         self.last_used = time.monotonic()
-        self.retirements = 0  # reasons to unload once idle. An eviction can take its own back.
-        self.changed = asyncio.Event()
+        self.drain_reasons: set[DrainReason] = set()  # one given during the load waits for it
         self.adapters: dict[str, Companion] = {}  # by path
+        self._status = ResidentStatus.MEASURING
+        self._changed = asyncio.Event()
         self._files = [*model.files, *model.companions]
         self._identity = identity(*self._files)
         self._waiting_bytes = 0
 
     @property
-    def retiring(self) -> bool:
-        return self.retirements > 0
+    def status(self) -> ResidentStatus:
+        if self.worker and self.worker.failure:
+            return ResidentStatus.ENDED
+        if self._status is ResidentStatus.READY and self.drain_reasons:
+            return ResidentStatus.DRAINING
+        return self._status
+
+    @status.setter
+    def status(self, status: ResidentStatus) -> None:
+        self._status = status
+
+    @property
+    def loaded(self) -> bool:
+        return self.status in (ResidentStatus.READY, ResidentStatus.DRAINING)
+
+    @property
+    def takes_requests(self) -> bool:
+        return not self.drain_reasons and self.status is not ResidentStatus.ENDED
 
     @property
     def memory(self) -> int:
@@ -53,31 +90,17 @@ class Resident:
         except ModelFailure:
             return True
 
-    async def wait_until_ready(self, size: int) -> None:
-        """For a request of this many bytes, which the worker's own queue does not count yet."""
-        counted = 0 if self.ready.done() else size
-        room = limits.QUEUED_BYTES + limits.BODY_BYTES * (size <= limits.SMALL_BYTES)
-        if self._waiting_bytes and self._waiting_bytes + counted > room:
-            raise Overloaded(
-                f"{self.model.name} is loading, with too much waiting. Try again shortly."
-            )
-        self._waiting_bytes += counted
-        try:
-            await asyncio.shield(self.ready)
-        finally:
-            self._waiting_bytes -= counted
-
-    def retire(self) -> None:
-        self.retirements += 1
-        self.changed.set()
-
-    @property
-    def loaded(self) -> bool:
-        return self.ready.done() and self.worker is not None and self.worker.failure is None
-
     @property
     def seconds_left(self) -> float:
-        return self.idle_seconds - (0 if self.requests else time.monotonic() - self.last_used)
+        """Until it unloads, if no further request comes."""
+        if self.drain_reasons:
+            return 0
+        idled = 0 if self.requests else time.monotonic() - self.last_used
+        return max(self.idle_seconds - idled, 0)
+
+    def drain(self, reason: DrainReason) -> None:
+        self.drain_reasons.add(reason)
+        self._changed.set()
 
     @contextmanager
     def in_use(self, sequences: int, keep_alive: float | None) -> Iterator[None]:
@@ -91,19 +114,33 @@ class Resident:
             self.requests -= 1
             self.sequences -= sequences
             self.last_used = time.monotonic()
-            self.changed.set()
+            self._changed.set()
 
-    async def unwanted(self) -> None:
-        """Return when no request uses the model, and it is retiring or has idled long enough."""
-        while self.requests or not self.retiring:
-            self.changed.clear()
-            endless = self.requests or self.idle_seconds == math.inf
-            try:
-                await asyncio.wait_for(self.changed.wait(), None if endless else self.idle_seconds)
-            except TimeoutError:
-                self.retirements += not self.requests
+    async def wait_until_ready(self, size: int) -> None:
+        """Hold a request of `size` bytes during the load, within the limit of a worker's queue."""
+        counted = 0 if self.ready.done() else size
+        if not queue_has_room(self._waiting_bytes, counted, limits.QUEUED_BYTES):
+            raise Overloaded(
+                f"{self.model.name} is loading, with too much waiting. Try again shortly."
+            )
+        self._waiting_bytes += counted
+        try:
+            await asyncio.shield(self.ready)
+        finally:
+            self._waiting_bytes -= counted
 
-    async def deserted(self) -> None:
+    async def wait_until_unused(self) -> None:
         while self.requests:
-            self.changed.clear()
-            await self.changed.wait()
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def wait_until_drained(self) -> None:
+        """Return when it has no request left, and a reason to leave. Idling too long is one."""
+        while self.requests or not self.drain_reasons:
+            self._changed.clear()
+            timeout = None if self.requests or math.isinf(self.idle_seconds) else self.idle_seconds
+            try:
+                await asyncio.wait_for(self._changed.wait(), timeout)
+            except TimeoutError:
+                if not self.requests:
+                    self.drain(DrainReason.IDLE)

@@ -1,4 +1,4 @@
-"""What a worker is told of a model. The worker measures it, and fits it to the machine."""
+"""Builds the `Load` that a worker is sent, from the flags, the catalog and the model's header."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ def wanted_context(model: Model, asked: int | None) -> int:
 
 
 def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Load:
-    """A flag comes before the catalog's setting."""
+    """A flag overrides the catalog's setting."""
     header, entry = model.header, model.entry
     if model.lacks:
         raise ModelFailure(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
@@ -56,7 +56,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         task=header.task,
         context=wanted_context(model, options.context),
         fixed_context=bool(options.context or model.entry.context),
-        cells=options.cells * (header.task == "generation"),
+        cells=options.cells if header.task == "generation" else 0,
         threads=options.threads,
         gpu_layers=layers if isinstance(layers, int) else None,
         budget=int(MEMORY_SHARE * total_memory()) if budget is None else budget,
@@ -77,7 +77,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
 
 
 def cache_memory(options: LoadOptions, spare: int, state_bytes: int) -> int:
-    """By default a tenth of the machine's, within the spare budget, but enough for one chat."""
+    """The checkpoint store's size: a tenth of RAM if the budget allows, and at least one chat's."""
     if options.cache_memory is not None:
         return options.cache_memory
     return max(min(total_memory() // 10, spare), 3 * state_bytes)

@@ -14,9 +14,9 @@ class JobStream:
     def __init__(self) -> None:
         self.prompt_tokens = 0
         self.warnings: list[str] = []
-        self.load_seconds = 0.0  # that it waited for its model
+        self.load_seconds = 0.0  # how long the request waited for its model
         self.open = True  # whether the worker has more to send
-        self.on_end: Callable[[], object] = lambda: None  # called when it has not
+        self.on_end: Callable[[], object] = lambda: None  # called once it has no more
         self._events: list[Event] = []
         self._error: CortexliteError | None = None
         self._accepted = False

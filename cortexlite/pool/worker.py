@@ -27,7 +27,14 @@ _ENVIRONMENT = {
 
 
 class WorkerCrash(ModelFailure):
-    pass
+    """The worker process died or hung."""
+
+
+def queue_has_room(queued: int, size: int, limit: int) -> bool:
+    """Whether a request of `size` bytes may join those that wait. An empty queue takes any."""
+    if size <= limits.SMALL_BYTES:
+        limit += limits.BODY_BYTES  # so that large requests cannot shut small ones out
+    return queued == 0 or queued + size <= limit
 
 
 class Worker:
@@ -47,7 +54,7 @@ class Worker:
         self._unsent: dict[int, bytes] = {}  # orders that wait for room in the pipe
         self._sender: asyncio.Task[None] | None = None
         self._frames = 0
-        self._last_words = ""
+        self._last_stderr_line = ""
         self._stderr = asyncio.create_task(self._read_stderr(process.stderr))
         self._watchdog: asyncio.Task[None] | None = None
 
@@ -66,6 +73,7 @@ class Worker:
         return cls(name, process)
 
     async def greet(self, first: Load | Probe) -> Profile | Ready | Build:
+        """Send one of the messages that come before any job, and wait for its answer."""
         self._stdin.write(msgspec.json.encode(first) + b"\n")
         self._watchdog = asyncio.create_task(self._watch(loading=True))
         try:
@@ -95,7 +103,7 @@ class Worker:
             for job_id, event in frame.events:
                 if job_id in self._jobs:
                     self._deliver(job_id, event)
-            # Only its word calls the watchdog off. Clients that give up do not.
+            # Only a frame stops the watchdog. A worker may hang after its clients have left.
             if not self._jobs and self._watchdog:
                 self._watchdog.cancel()
                 self._watchdog = None
@@ -108,13 +116,11 @@ class Worker:
             raise self.failure
         job_id, stream = next(self._ids), JobStream()
         line = msgspec.json.encode(Order(job_id, job, settings)) + b"\n"
-        # A little is kept for small requests, so that large ones cannot shut them out.
-        room = self.queue_limit + limits.BODY_BYTES * (len(line) <= limits.SMALL_BYTES)
-        if self._queued_bytes and self._queued_bytes + len(line) > room:
+        if not queue_has_room(self._queued_bytes, len(line), self.queue_limit):
             raise Overloaded(f"{self.name} has too much text waiting. Try again shortly.")
         self._queued_bytes += len(line)
         self._jobs[job_id], self._sizes[job_id], self._unsent[job_id] = stream, len(line), line
-        del line
+        del line  # or this frame would hold it for as long as the job runs
         if not self._sender or self._sender.done():
             self._sender = asyncio.create_task(self._send())
         self._watchdog = self._watchdog or asyncio.create_task(self._watch())
@@ -132,9 +138,9 @@ class Worker:
                 await self._process.wait()
 
     def kill(self, reason: CortexliteError) -> None:
-        """End the process and fail its jobs. The first reason given is the one that stands."""
+        """End the process and fail its jobs. They get the first reason that was given."""
         self._fail_jobs(reason)
-        for process in self._family()[1:]:
+        for process in self._processes()[1:]:
             with suppress(psutil.Error):
                 process.kill()
         with suppress(ProcessLookupError):
@@ -161,8 +167,8 @@ class Worker:
                 if self._unsent:
                     self._stdin.write(self._unsent.pop(next(iter(self._unsent))))
 
-    def _family(self) -> list[psutil.Process]:
-        """In a Windows venv, the process that we start is a launcher, and its child works."""
+    def _processes(self) -> list[psutil.Process]:
+        """In a Windows venv, the process that we start is a launcher, and the worker is its child."""
         with suppress(psutil.Error):
             if self._process.returncode is None:
                 own = psutil.Process(self.pid)
@@ -183,15 +189,18 @@ class Worker:
                 self._stdin.write(msgspec.json.encode(Order(job_id, Cancel())) + b"\n")
 
     async def _watch(self, *, loading: bool = False) -> None:
-        """Kill a worker that owes events and sends none. Ticks are counted, so sleep is no hang."""
+        """Kill a worker that has work and makes no progress.
+
+        It counts ticks, not the clock's time, so that a suspended laptop does not look hung.
+        """
         silent = idle = 0
         progress, cpu = self._frames, 0.0
         while idle < limits.IDLE_HANG_SECONDS and silent < limits.BUSY_HANG_SECONDS:
             await asyncio.sleep(1)
             with suppress(psutil.Error):
-                family = self._family()
-                now = sum(sum(process.cpu_times()[:2]) for process in family)
-                latest = sum(map(_bytes_loaded, family)) if loading else self._frames
+                processes = self._processes()
+                now = sum(sum(process.cpu_times()[:2]) for process in processes)
+                latest = sum(map(_bytes_loaded, processes)) if loading else self._frames
                 silent = silent + 1 if latest == progress else 0
                 idle = idle + 1 if silent and now == cpu else 0
                 progress, cpu = latest, now
@@ -200,14 +209,14 @@ class Worker:
     async def _read_stderr(self, stderr: asyncio.StreamReader) -> None:
         async for line in stderr:
             if text := line.decode(errors="replace").strip():
-                self._last_words = text[:300]
+                self._last_stderr_line = text[:300]
                 log.debug("%s: %s", self.name, text)
 
     async def _crash(self) -> CortexliteError:
         await self.exited()
         code = self._process.returncode or 0
         how = f"signal {-code}" if code < 0 else f"status {code}"
-        why = self._last_words or ("It may have run out of memory." if code == -9 else "")
+        why = self._last_stderr_line or ("It may have run out of memory." if code == -9 else "")
         return self.failure or WorkerCrash(
             f"The worker for {self.name} ended with {how}. {why}".strip()
         )
@@ -236,5 +245,5 @@ async def _ask_once(name: str, question: Load | Probe) -> Greeting:
     try:
         return await worker.greet(question)
     finally:
-        worker.kill(ModelFailure("It has answered."))
+        worker.kill(ModelFailure("The worker was only started to answer one question."))
         await worker.exited()

@@ -122,9 +122,8 @@ async def _cards(service: Service, models: list[Model]) -> list[ModelCard]:
 def _loaded(service: Service, model: Model) -> Loaded | None:
     for resident in reversed(service.pool.residents):
         if (name := resident.model.name) == model.host.name and resident.worker:
-            left = 0 if resident.retiring else max(resident.seconds_left, 0)
             device, pid = resident.ready.result().device, resident.worker.pid
-            unloads_in = None if math.isinf(left) else left
+            unloads_in = None if math.isinf(resident.seconds_left) else resident.seconds_left
             return Loaded(device, resident.memory, resident.requests, pid, unloads_in, name)
     return None
 

@@ -101,7 +101,7 @@ async def running(exchange: Exchange) -> RunningTags:
     found = []
     for resident in exchange.service.pool.residents:
         model, plan = resident.model, resident.profile
-        if plan and not resident.retiring and model.files[0].exists():
+        if plan and resident.takes_requests and model.files[0].exists():
             found.append(
                 models.running(
                     model, resident.memory, plan.gpu_memory, plan.max_length, resident.seconds_left
