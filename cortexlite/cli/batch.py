@@ -80,7 +80,9 @@ def batch(
         if wanted and (flags or not _serves(remote, library, wanted)):
             for name in wanted:  # it fetches a catalog's names, and no repo that a file names
                 with progress_bars() as report, suppress(NotFound):
-                    model = library.pull(name, report if library.catalog_name(name) else None)
+                    model = library.resolver(
+                        report if library.catalog.name_of(name) else None
+                    ).resolve(name)
                     named += [name] * bool(draft and "completion" in model.capabilities)
             key = secrets.token_hex(16)
             flags += ["--drain-timeout=0"]
@@ -103,6 +105,6 @@ def _serves(remote: Remote, library: "Library", names: list[str]) -> bool:
             remote.call(f"models/{quote(name)}")
         except CortexliteError:
             with suppress(CortexliteError):
-                if library.catalog_name(name) or library.pull(name, None):
+                if library.catalog.name_of(name) or library.resolver().resolve(name):
                     return False
     return True

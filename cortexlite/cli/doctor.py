@@ -1,9 +1,9 @@
 """cortexlite doctor."""
 
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,9 @@ from cortexlite import __version__
 from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, open_library
 from cortexlite.cli.output import print_json, print_table, printable, say
 from cortexlite.ipc.errors import CortexliteError, format_size
+
+if TYPE_CHECKING:
+    from cortexlite.models.upkeep.health import Finding
 
 
 def doctor(
@@ -73,7 +76,8 @@ def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[st
     """The problems that are left, and how many models are installed."""
     from cortexlite.models.upkeep import health
 
-    problems, installed = [], 0
+    problems = []
+    installed = []
 
     def deal_with(findings: Iterable[health.Finding]) -> None:
         for finding in findings:
@@ -83,10 +87,29 @@ def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[st
                 problems.append({"problem": finding.problem, "remedy": finding.remedy})
 
     deal_with(health.in_records())
+    deal_with(_in_response_store())
     try:
         library = open_library(catalogs, None)
-        installed = len(library.installed())
-        deal_with(health.in_models(library))
+        installed = library.installed()
+        deal_with(health.in_models(library.catalog, installed))
     except CortexliteError as error:
         problems.append({"problem": error.message, "remedy": "Then run 'cortexlite doctor' again."})
-    return problems, installed
+    return problems, len(installed)
+
+
+def _in_response_store() -> "Iterator[Finding]":
+    from cortexlite.home import home
+    from cortexlite.models.upkeep.health import BY_REPAIR, Finding
+    from cortexlite.server.response_store import ResponseStore
+
+    store = ResponseStore(home() / "responses.sqlite3", 365)  # days, for rows that state none
+
+    def salvage() -> str:
+        kept, count = store.repair()
+        return f"Kept the damaged store as {kept}, and saved {count} of its responses."
+
+    try:
+        if store.path.exists() and (problem := store.damage()):
+            yield Finding(problem, BY_REPAIR, salvage)
+    except CortexliteError as error:
+        yield Finding(error.message, "Until that is put right, serve with --no-store.")

@@ -41,18 +41,19 @@ def pull(
     api_key: ApiKey = None,
 ) -> None:
     """Download a model, and convert it if it has no GGUF. A damaged one is fetched again."""
-    from cortexlite.models.install.pull import complete
+    from cortexlite.models.install.pull import pull_missing_projector
 
     library = open_library(catalog, None)
-    if not library.catalog_name(model) and os.path.exists(model):  # noqa: PTH110
+    if not library.catalog.name_of(model) and os.path.exists(model):  # noqa: PTH110
         how = "add" if Path(model).is_file() else "serve"
         if how == "add" or "/" not in model:
             raise InvalidInput(
                 f"{model} is on this machine already. Use 'cortexlite {how} {model}'."
             )
     with progress_bars() as report:
-        pulled = library.as_listed(library.pull(model, report))
-        complete(pulled, report)
+        pulled = library.pull(model, report)
+        pulled = library.resolver().as_listed(pulled)
+        pull_missing_projector(pulled, report)
     if pulled.name not in library.catalog:
         pulled = next((m for m in library.installed() if m.files == pulled.files), pulled)
     if not catalog:
@@ -114,7 +115,7 @@ def show(
     try:
         facts = _details(library.locate(model), context)
     except NotFound:
-        if (name := library.catalog_name(model)) is None:
+        if (name := library.catalog.name_of(model)) is None:
             raise
         facts = _offer(library, name)
     if as_json:
@@ -170,7 +171,7 @@ def _removal(library: "Library", given: str, force: bool) -> _Removal:
     from cortexlite.models.reference import HubReference
     from cortexlite.models.upkeep import cleanup
 
-    name, model = library.catalog_name(given) or given, None
+    name, model = library.catalog.name_of(given) or given, None
     stranded: list[Path] = []
     try:
         model = library.locate(given)

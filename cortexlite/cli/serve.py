@@ -155,7 +155,7 @@ def serve(
     library = open_library(catalog, models_dir)
     selection = Selection(library, models or [], adapter or [], draft)
     with progress_bars() as report:
-        named = selection.named(report)
+        named = selection.install(report)
     pinned = frozenset(model.host.name for model in named)
     pool = Pool(PoolOptions(load, budget, idle_timeout, pinned, max_queue))
     responses = ResponseStore(home() / "responses.sqlite3", store_days) if store else None

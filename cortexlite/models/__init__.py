@@ -1,1 +1,5 @@
-"""From a name to files on disk: the catalog, what is installed, and how to install more."""
+"""From a name to files on disk.
+
+catalog.py reads the names and their settings, and inventory/ finds the files that are here.
+resolve.py joins the two, and install/ fetches what it finds missing. library.py is the way in.
+"""

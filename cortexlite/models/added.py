@@ -18,6 +18,6 @@ def read() -> dict[str, str]:
 
 
 def forget(name: str) -> str:
-    """Give the path of the file, which stays."""
+    """Take a name out of the library, and return its file's path. The file stays."""
     with RECORD.editing() as added:
         return added.models.pop(name, "")

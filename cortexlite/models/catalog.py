@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,14 +17,14 @@ from cortexlite.ipc.errors import InvalidInput, did_you_mean
 from cortexlite.ipc.jobs import Sampling, Stop, StopList
 from cortexlite.ipc.loading import KVType
 from cortexlite.models import added
-from cortexlite.models.reference import HubReference
+from cortexlite.models.reference import HubReference, untagged
 
 VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
 
 
 LOADING_KEYS = ("context", "gpu_layers", "kv_cache", "idle_timeout", "projector", "draft")
-"""These shape a worker. An entry without them can share the worker of the one that it names."""
+"""These decide how a model loads. An entry that sets none shares its source's worker."""
 _OWN_KEYS = ("source", "base", "description", "aliases", "download_gb")  # never inherited
 
 
@@ -77,20 +78,38 @@ class CatalogEntry(Struct):
         return structs.replace(self, **taken, sampling=self.sampling.over(other.sampling))
 
 
+class Catalog(dict[str, CatalogEntry]):
+    """The entries, by name."""
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """From each name and alias, in lower case, to the entry's own name."""
+        return {n.lower(): name for name, entry in self.items() for n in (name, *entry.aliases)}
+
+    def name_of(self, given: str) -> str | None:
+        return self.names.get(given.lower()) or self.names.get(untagged(given.lower()))
+
+    def parent_of(self, name: str) -> str | None:
+        """The entry that this one is made from. A `source` that could be a repo means the repo."""
+        entry = self[name]
+        parent = None if HubReference.parse(entry.source) else self.names.get(entry.origin.lower())
+        return None if parent == name else parent
+
+
 def catalog_files(extra: Iterable[Path]) -> list[Path]:
     """The files whose edits change the catalog. The first two need not exist."""
     return [added.RECORD.path, home() / "models.toml", *extra]
 
 
-def load_catalog(extra: Iterable[Path] = ()) -> dict[str, CatalogEntry]:
-    """The built-in catalog, added files, the user's own, then `extra`. Later amends earlier."""
+def load_catalog(extra: Iterable[Path] = ()) -> Catalog:
+    """Merge the built-in catalog, added files, the user's own and `extra`. A later one wins."""
     packaged = _PACKAGE / "models.toml"  # in a checkout it lies beside the package
     built_in = packaged if packaged.exists() else _PACKAGE.parent / "models.toml"
     added_file, own, *extra = catalog_files(extra)
     sources = [(built_in, _tables(built_in))]
     sources += [(added_file, {name: {"source": file} for name, file in added.read().items()})]
-    sources += [(path, _tables(path)) for path in [own] * own.exists() + extra]
-    catalog: dict[str, CatalogEntry] = {}
+    sources += [(path, _tables(path)) for path in ([own, *extra] if own.exists() else extra)]
+    catalog = Catalog()
     spellings: dict[str, str] = {}
     defined: dict[str, Path] = {}
     for path, tables in sources:
@@ -114,7 +133,7 @@ def load_catalog(extra: Iterable[Path] = ()) -> dict[str, CatalogEntry]:
                 )
     for name in catalog:
         chain = [name]
-        while named := linked(chain[-1], catalog[chain[-1]], spellings):
+        while named := catalog.parent_of(chain[-1]):
             if named in chain or len(chain) == limits.CATALOG_DEPTH:
                 route = " -> ".join([*chain, named])
                 raise InvalidInput(f"{defined[name]}: these sources never reach a file: {route}.")
@@ -122,14 +141,8 @@ def load_catalog(extra: Iterable[Path] = ()) -> dict[str, CatalogEntry]:
     return catalog
 
 
-def linked(name: str, entry: CatalogEntry, names: dict[str, str]) -> str | None:
-    """The other entry that this one is made from. A `source` that could be a repo is that repo."""
-    other = None if HubReference.parse(entry.source) else names.get(entry.origin.lower())
-    return None if other == name else other
-
-
-def located(given: str, folder: Path) -> str:
-    """A path from `folder`, unless nothing is there and `given` could be a name or a repo."""
+def path_or_name(given: str, folder: Path) -> str:
+    """`given` as a path from `folder`, unless nothing is there and it could be a name or a repo."""
     local = folder.absolute() / Path(given).expanduser()
     named = HubReference.parse(given) or not re.search(r"[/\\]|\.gguf$", given, re.IGNORECASE)
     return given if not given or (named and not os.path.exists(local)) else str(local)  # noqa: PTH110
@@ -153,7 +166,7 @@ def _tables(path: Path) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = " Put a Windows path in 'single quotes'." if "\\" in text else ""
         hint += " Use straight quotes, not curly ones." if set(text) & set("“”‘’") else ""
-        if at := re.search(r"at line (\d+)", str(error)):  # ascii() shows what an editor hides
+        if at := re.search(r"at line (\d+)", str(error)):  # ascii() shows invisible characters
             hint += " The line is " + ascii(text.split("\n")[int(at[1]) - 1][:200])
         raise InvalidInput(f"{path} is not valid TOML: {error}.{hint}") from None
     _check_keys(path, "the top level", document, ("version", "models"))
@@ -190,7 +203,7 @@ def _entry(
     if inherited:
         entry.sampling = entry.sampling.over(inherited["sampling"])
     for key in table.keys() & {"source", "base", "adapter", "projector", "draft"}:
-        setattr(entry, key, located(table[key].strip(), path.parent))
+        setattr(entry, key, path_or_name(table[key].strip(), path.parent))
     if entry.source and entry.base:
         raise InvalidInput(f"{path}: {where} has both 'source' and 'base'. An adapter has 'base'.")
     if bool(entry.base) != bool(entry.adapter) or (entry.scale is not None and not entry.adapter):

@@ -19,13 +19,13 @@ RECORD = Record("fetched.json", _Ledger, version=1)
 
 
 def record(draft: Path, place: Path) -> None:
-    """Claim a finished download before it moves, so that no kill can leave it unclaimed."""
+    """Record a finished download before it moves, so that a crash cannot leave it unrecorded."""
     with RECORD.editing() as ledger:
         ledger.blobs[str(place.parent.resolve() / place.name)] = draft.stat().st_mtime_ns
 
 
 def fetched(files: Iterable[Path]) -> list[Path]:
-    """Those of these files that are ours."""
+    """The files among these that cortexlite downloaded."""
     blobs = RECORD.read().blobs
     present = (file for file in files if file.is_file())
     return [f for f in present if blobs.get(str(f.resolve())) == f.stat().st_mtime_ns]

@@ -37,8 +37,8 @@ class Model:
     aliases: tuple[str, ...] = ()
     repo: str | None = None
     app: str | None = None  # the other program that owns its files
-    problem: str | None = None
-    lacks: str | None = None  # what a pull would bring, before which it cannot load
+    problem: str | None = None  # why it can never be served
+    lacks: str | None = None  # why it cannot load until it is pulled again
     adapter: Path | None = None
     named_projector: Path | None = None
     draft: "Model | None" = None
@@ -71,7 +71,7 @@ class Model:
                 f"{self.name} cannot be served. It is a diffusion model, which does not write one "
                 "token after another."
             )
-        # llama.cpp keeps a vision tower in a file of its own, and spells this name with a dash.
+        # llama.cpp spells it "gpt-oss", and wants a vision tower in a file of its own.
         if self.app == "Ollama" and (
             header.architecture == "gptoss" or any(t.startswith("v.blk.") for t in header.tensors)
         ):
@@ -99,7 +99,8 @@ class Model:
             found = re.match(r"blk\.(\d{1,5})\.(ffn_.*exps)?", name)
             if found and (layer := int(found[1])) < count:
                 sizes.layers[layer] += size
-                sizes.experts[layer] += size * bool(found[2])
+                if found[2]:
+                    sizes.experts[layer] += size
         return sizes
 
     @property
@@ -115,7 +116,7 @@ class Model:
 
     @property
     def projector(self) -> Path | None:
-        """It fails if one is named or lies beside the model, and does not fit."""
+        """Raises if a projector is named or lies beside the model, but does not fit it."""
         if self.header.task != "generation" or self.entry.projector == "":
             return None
         if self.named_projector:
@@ -150,7 +151,7 @@ class Model:
 
     @property
     def digests(self) -> tuple[str, str]:
-        """By these, another process can tell the same files, and those with the same settings."""
+        """Hashes of its files, and of its files and settings, to match it across processes."""
         files = ascii(self.real_files)
         whole = files + ascii((self.adapter, self.entry.settings))
         first, second = (hashlib.sha256(text.encode()).hexdigest()[:16] for text in (files, whole))
@@ -158,7 +159,7 @@ class Model:
 
     @property
     def dimensions(self) -> int | None:
-        """Of an embedder's vectors."""
+        """The length of an embedding model's vectors."""
         if self.header.task != "embedding":
             return None
         return self.header.number("embedding_length_out") or self.header.width
@@ -183,5 +184,6 @@ class Model:
     def capabilities(self) -> list[str]:
         if self.header.task != "generation":
             return [self.header.task]
-        chat = ["chat", "tools", *["vision"] * self.sees] if self.template else []
-        return ["completion", *chat]
+        if not self.template:
+            return ["completion"]
+        return ["completion", "chat", "tools", *(["vision"] if self.sees else [])]

@@ -1,4 +1,4 @@
-"""How long work reports itself."""
+"""Progress reports from downloads and conversions."""
 
 from collections.abc import Callable
 from typing import Literal

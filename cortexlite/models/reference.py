@@ -63,6 +63,12 @@ class Variant:
         return wanted.lower() in map(str.lower, names)
 
 
+def untagged(name: str) -> str:
+    """A name as Ollama's users type it, in our spelling: llama3.2:3b is llama3.2-3b."""
+    name = name.removesuffix(":latest").removeprefix("hf.co/")
+    return name if "/" in name else name.replace(":", "-")
+
+
 def unsplit(stem: str) -> str:
     return part[1] if (part := _PART.fullmatch(stem)) else stem
 
@@ -75,7 +81,8 @@ def variants(files: Iterable[str]) -> list[Variant]:
         name = PurePosixPath(stem).name
         if suffix.lower() == "gguf" and not name.startswith(".") and not _NOT_A_MODEL.search(name):
             part = _PART.fullmatch(stem)
-            groups[unsplit(stem), int(part[3]) if part else 1][int(part[2]) if part else 1] = file
+            number, count = (int(part[2]), int(part[3])) if part else (1, 1)
+            groups[unsplit(stem), count][number] = file
     whole = {
         stem: Variant(stem, tuple(parts[number] for number in sorted(parts)))
         for (stem, count), parts in sorted(groups.items(), reverse=True)  # fewest parts win
@@ -89,7 +96,7 @@ def projectors(files: Iterable[str]) -> list[str]:
 
     def rank(file: str) -> tuple[int, str]:
         quant = Variant(file[:-5], ()).quant
-        return next((n for n, q in enumerate(_PROJECTOR_PREFERENCE) if q == quant), 9), file
+        return (*_PROJECTOR_PREFERENCE, quant).index(quant), file  # any other type comes last
 
     names = {file: PurePosixPath(file).name.lower() for file in files}
     return sorted(
@@ -105,7 +112,7 @@ def named_file(reference: HubReference, files: list[str]) -> str | None:
 
 
 def family(stem: str) -> str:
-    """What a file's name says of its model, apart from its type."""
+    """A file's name without its type and punctuation, by which a projector finds its model."""
     return re.sub(r"mmproj|model|[\W_]", "", _QUANT.sub("", unsplit(stem)).lower())
 
 

@@ -1,6 +1,7 @@
 """The models that a server offers: those on its command line, those pulled since, and the rest."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,11 +9,11 @@ from pathlib import Path
 from msgspec import structs
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
-from cortexlite.models import sources
-from cortexlite.models.catalog import CatalogEntry, located
-from cortexlite.models.library import Library, apart, same_model
+from cortexlite.models.catalog import CatalogEntry, path_or_name
+from cortexlite.models.library import Library
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
+from cortexlite.models.resolve import Resolver, only_model, same_model, with_unique_name
 
 INSTALLED = "@installed"
 _ADAPTER = re.compile(r"([^=]+)=(.+?)((?:,(?:base|scale)=.+)?)")
@@ -27,56 +28,57 @@ class Selection:
     pulled: list[str] = field(default_factory=list)
     _found: dict[str, list[Model]] = field(default_factory=dict)  # by argument, when last seen
 
-    def named(self, report: Report | None) -> list[Model]:
-        """Those on the command line. Without a `report`, one that is gone is as it last was."""
-        models: list[Model] = []
-        for argument in self.arguments:
-            if argument != INSTALLED:
-                for model in self._obtain(argument, report):
-                    _append(models, apart(model, models), strict=bool(report))
-        writers = list(filter(_writes, models)) if self.draft or self.adapters else []
-        if self.draft:
-            if not writers and report:
-                raise InvalidInput("--draft needs a model that generates text to be named too.")
-            draft = sources.only(self._obtain(self.draft, report), self.draft)
-            drafting = {m.name: _with_draft(m, draft) for m in writers}
-            models, writers = [drafting.get(m.name, m) for m in models], list(drafting.values())
-        for argument in self.adapters:
-            try:
-                self._found[argument] = [self._adapted(argument, models, writers, report)]
-            except CortexliteError:
-                if report:
-                    raise
-            _append(models, self._found[argument][0], strict=bool(report))
-        return [_rehosted(model, models) for model in models]
+    def install(self, report: Report) -> list[Model]:
+        """Fetch the models on the command line, and return them. Any problem is raised."""
+        return self._named(lambda: self.library.resolver(report), strict=True)
 
     def offered(self) -> list[Model]:
-        models = [model for model in self.named(None) if model.files[0].exists()]
+        resolver = self.library.resolver()
+        models = [m for m in self._named(lambda: resolver, strict=False) if m.files[0].exists()]
         others = []
         for name in self.pulled:
             with suppress(CortexliteError):
-                others.append(self.library.as_listed(self.library.pull(name, None)))
+                others.append(resolver.as_listed(resolver.resolve(name)))
         everything = INSTALLED in self.arguments or not (self.arguments or self.adapters)
-        others += self.library.installed() if everything else self.library.in_folders()
+        others += resolver.installed if everything else self.library.scanner.in_folders()
         for other in others:
             same = None if other.base or other.app else same_model(other, models)
             if same and not {same.name, other.name} <= self.library.catalog.keys():
                 aliases = (*same.aliases, other.name, *other.aliases)
                 models[models.index(same)] = replace(same, aliases=aliases)
-            elif (other := apart(other, models)).name not in [model.name for model in models]:
-                models.append(_rehosted(other, models))
+            elif (other := with_unique_name(other, models)).name not in [m.name for m in models]:
+                models.append(_on_served_base(other, models))
         return models
 
-    def _obtain(self, argument: str, report: Report | None) -> list[Model]:
-        try:
-            self._found[argument] = self.library.obtain(argument, report)
-        except CortexliteError:
-            if report:
-                raise
-        return self._found[argument]
+    def _named(self, resolver: Callable[[], Resolver], *, strict: bool) -> list[Model]:
+        """The models on the command line. Unless `strict`, one that is gone is as it last was."""
+        tolerated = () if strict else (CortexliteError,)
+
+        def obtain(argument: str) -> list[Model]:
+            with suppress(*tolerated):
+                self._found[argument] = self.library.obtain(argument, resolver())
+            return self._found[argument]
+
+        models: list[Model] = []
+        for argument in self.arguments:
+            if argument != INSTALLED:
+                for model in obtain(argument):
+                    _append(models, with_unique_name(model, models), strict=strict)
+        bases = list(filter(_can_be_base, models)) if self.draft or self.adapters else []
+        if self.draft:
+            if strict and not bases:
+                raise InvalidInput("--draft needs a model that generates text to be named too.")
+            draft = only_model(obtain(self.draft), self.draft)
+            drafting = {m.name: _with_draft(m, draft) for m in bases}
+            models, bases = [drafting.get(m.name, m) for m in models], list(drafting.values())
+        for argument in self.adapters:
+            with suppress(*tolerated):
+                self._found[argument] = [self._adapted(argument, models, bases, resolver())]
+            _append(models, self._found[argument][0], strict=strict)
+        return [_on_served_base(model, models) for model in models]
 
     def _adapted(
-        self, argument: str, models: list[Model], writers: list[Model], report: Report | None
+        self, argument: str, models: list[Model], bases: list[Model], resolver: Resolver
     ) -> Model:
         usage = f"--adapter is '{argument}'. Give NAME=ADAPTER[,base=MODEL][,scale=NUMBER]."
         if not (found := _ADAPTER.fullmatch(argument)):
@@ -86,18 +88,16 @@ class Selection:
             raise InvalidInput(usage)
         if "base" in settings:
             given = settings["base"]
-            bases = [m for m in models if m.name == given] or self.library.obtain(given, report)
-        else:
-            bases = writers
+            bases = [m for m in models if m.name == given] or self.library.obtain(given, resolver)
         if len(bases) != 1:
             raise InvalidInput(f"--adapter {found[1]} needs one base. Add ',base=MODEL' to it.")
         entry = CatalogEntry(
-            base=bases[0].name, adapter=located(found[2], Path()), scale=float(scale)
+            base=bases[0].name, adapter=path_or_name(found[2], Path()), scale=float(scale)
         )
-        return self.library.derive(found[1], entry, bases[0], report)
+        return resolver.derive(found[1], entry, bases[0])
 
 
-def _writes(model: Model) -> bool:
+def _can_be_base(model: Model) -> bool:
     return not model.adapter and model.readable and model.header.task == "generation"
 
 
@@ -113,8 +113,8 @@ def _with_draft(model: Model, draft: Model) -> Model:
     return replace(model, draft=draft, entry=structs.replace(model.entry, draft=draft.name))
 
 
-def _rehosted(model: Model, models: list[Model]) -> Model:
-    """The model, on the worker of a served one that is its base by another name."""
+def _on_served_base(model: Model, models: list[Model]) -> Model:
+    """If the model's base is served under another name, share that one's worker."""
     if model.host is not model:
         for other in models:
             own = structs.replace(model.entry, draft=other.entry.draft or model.entry.draft)

@@ -168,7 +168,7 @@ class Worker:
                     self._stdin.write(self._unsent.pop(next(iter(self._unsent))))
 
     def _processes(self) -> list[psutil.Process]:
-        """In a Windows venv, the process that we start is a launcher, and the worker is its child."""
+        """In a Windows venv, the process that we start is a launcher, and its child the worker."""
         with suppress(psutil.Error):
             if self._process.returncode is None:
                 own = psutil.Process(self.pid)

@@ -11,11 +11,11 @@ from cortexlite.models.library import Library
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.cortex import PullState
 
-_KEPT = 64  # pulls in the background, those that have ended too
+_KEPT = 64  # background pulls that are remembered, running or ended
 
 
 class Pull:
-    """An iterator of its progress. A failure is raised at the end."""
+    """One pull. Iterating over it gives its progress, and raises its failure at the end."""
 
     def __init__(self, library: Library, name: str, on_exit: Callable[[], object]) -> None:
         self.state = PullState(name)
@@ -35,9 +35,10 @@ class Pull:
         update = await self._updates.get()
         if isinstance(update, Progress):
             self.state.progress = update
-            self.state.planned = update if update.status == "planned" else self.state.planned
+            if update.status == "planned":
+                self.state.planned = update
             return update
-        self._updates.put_nowait(update)
+        self._updates.put_nowait(update)  # so that a later call ends in the same way
         raise update or StopAsyncIteration
 
     def _work(self, library: Library) -> None:

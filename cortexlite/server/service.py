@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
 from cortexlite.ipc.loading import Task
-from cortexlite.models.library import Library, find, listing, named, same_model
+from cortexlite.models.library import Library
 from cortexlite.models.model import Model
+from cortexlite.models.resolve import find, listing, named, same_model
 from cortexlite.models.selection import Selection
 from cortexlite.models.upkeep import cleanup
 from cortexlite.pool.pool import Pool
@@ -37,7 +39,7 @@ class Service:
     responses: ResponseStore | None
     tiktoken: dict[str, Callable[[list[int]], str]]
     pulls: Pulls = field(default_factory=Pulls)
-    phase: str = "starting"  # then "ok", then "draining"
+    phase: Literal["starting", "ok", "draining"] = "starting"
     _known: list[Model] = field(default_factory=list)
     _sees: bool | None = None
     _scanning: threading.Lock = field(default_factory=threading.Lock)
@@ -60,7 +62,8 @@ class Service:
                     await self.models()
                 if self.pool.residents:
                     self.pool.sweep(self._known)
-                if encodings != (encodings := self._encodings()):  # a request for a bad one says so
+                if self._encodings() != encodings:
+                    encodings = self._encodings()  # first, so that a bad one is tried only once
                     self.tiktoken = await asyncio.to_thread(load_tiktoken, self.library)
 
     async def reload(self) -> None:
@@ -92,26 +95,28 @@ class Service:
         return model
 
     async def named_or_only(self, name: str | None) -> Model:
-        """The named model or, with no name, the only one that generates text, or is loaded to."""
+        """With no name: the only text-generation model that is loaded, or else the only one."""
         if name:
             return await self.model(name)
         models = [m for m in await self.readable_models() if m.header.task == "generation"]
         loaded = [model for model in models if self.pool.current(model)]
-        models = loaded if len(loaded) == 1 else [m for m in models if not m.app] or models
+        if len(loaded) == 1:
+            return loaded[0]
+        models = [model for model in models if not model.app] or models
         if len(models) != 1:
             names = ", ".join(model.name for model in models) or "none"
             raise InvalidInput(f"Set 'model'. The text-generation models are: {names}.", "model")
         return models[0]
 
     async def stop(self, name: str) -> tuple[str, bool]:
-        """Unload a model, even one whose file is gone. Give its name, and whether it was loaded."""
+        """Unload a model, even one whose file is gone. Return its name, and if it was loaded."""
         loaded = [resident.model for resident in self.pool.residents]
         model = await asyncio.to_thread(self._find, name, [*await self.models(), *loaded])
         return model.name, await self.pool.stop(model.host.name)
 
     async def offer(self, name: str) -> Model:
-        """Serve an installed model from now on, and give it as it is listed."""
-        wanted = await asyncio.to_thread(self.library.pull, name, None)
+        """Serve an installed model from now on, and return it as it is listed."""
+        wanted = await asyncio.to_thread(lambda: self.library.resolver().resolve(name))
         if name not in self.selection.pulled:
             self.selection.pulled.append(name)
         models = await self.models()
@@ -158,7 +163,7 @@ class Service:
 
 
 def load_tiktoken(library: Library) -> dict[str, Callable[[list[int]], str]]:
-    """tiktoken downloads its tables, which a request must never cause."""
+    """Load the catalog's encodings ahead of any request, since tiktoken may download them."""
     decoders: dict[str, Callable[[list[int]], str]] = {}
     for name, entry in library.catalog.items():
         if entry.tiktoken:

@@ -38,7 +38,8 @@ class ChatClient:
     def open(self, given: str) -> None:
         """Change to this model. If that fails, the one before stays."""
         with progress_bars() as report:
-            found, *others = open_library(self._catalogs, self._folders).obtain(given, report)
+            library = open_library(self._catalogs, self._folders)
+            found, *others = library.obtain(given, library.resolver(report))
         if others:
             raise InvalidInput(f"{given} holds several models.")
         if "chat" not in found.capabilities:

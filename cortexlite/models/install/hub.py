@@ -1,7 +1,7 @@
 """Fetches files into the standard Hugging Face cache.
 
 huggingface-hub neither resumes across calls nor checks hashes. So each blob is fetched and checked
-here, and then huggingface-hub finds it in place and files it.
+here, and then huggingface-hub finds it in place and links it into a snapshot.
 """
 
 import hashlib
@@ -28,17 +28,17 @@ utils.disable_progress_bars()  # type: ignore[attr-defined]
 utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 
 
-_BESIDE_WEIGHTS = 3 * 10**8  # the process and a short context
+_BESIDE_WEIGHTS = 3 * 10**8  # bytes of memory for the process and a short context
 
 
-class _Remote(NamedTuple):
+class _HubFile(NamedTuple):
     name: str
     commit: str
     size: int
     blob: Path
 
     @property
-    def draft(self) -> Path:
+    def unfinished(self) -> Path:
         return self.blob.with_name(self.blob.name + PARTIAL_SUFFIX)
 
 
@@ -58,38 +58,42 @@ def check_space(folder: Path, needed: int, what: str) -> None:
         )
 
 
-def download(repo: str, names: Sequence[str], report: Report, loaded: float = 0) -> list[Path]:
-    """For a model's weights, `loaded` is the memory that each of their bytes will take."""
+def download(
+    repo: str, names: Sequence[str], report: Report, loaded: float | None = None
+) -> list[Path]:
+    """For a model's weights, `loaded` is the bytes of memory that each downloaded byte takes."""
     with _explained(repo):
         files = [_look_up(repo, name) for name in names]
         missing = [file for file in files if not _present(repo, file)]
-        begun = sum(file.draft.stat().st_size for file in missing if file.draft.exists())
+        begun = sum(file.unfinished.stat().st_size for file in missing if file.unfinished.exists())
         check_space(hub_cache(), sum(file.size for file in missing) - begun, repo)
         if missing and loaded:
             memory = round(loaded * sum(file.size for file in files)) + _BESIDE_WEIGHTS
             report(Progress("planned", repo, begun, sum(file.size for file in missing), memory))
         paths = []
         for file in files:
-            with writing(file.draft, partial(report, Progress("waiting", file.name, 0, file.size))):
+            with writing(
+                file.unfinished, partial(report, Progress("waiting", file.name, 0, file.size))
+            ):
                 if not _present(repo, file):
                     _fetch(repo, file, report)
                 paths.append(Path(hf.hf_hub_download(repo, file.name, revision=file.commit)))
         return paths
 
 
-def _place(file: _Remote) -> Path:
+def _place(file: _HubFile) -> Path:
     """Where there are no symlinks, huggingface-hub would copy a blob and keep both."""
     folder = file.blob.parent.parent
     linkable = file_download.are_symlinks_supported(folder)
     return file.blob if linkable else folder / "snapshots" / file.commit / file.name
 
 
-def _present(repo: str, file: _Remote) -> bool:
+def _present(repo: str, file: _HubFile) -> bool:
     cached = hf.try_to_load_from_cache(repo, file.name, revision=file.commit)
     return isinstance(cached, str) or file.blob.exists()
 
 
-def _look_up(repo: str, name: str) -> _Remote:
+def _look_up(repo: str, name: str) -> _HubFile:
     if name.startswith("/") or ".." in re.split(r"[/\\]", name):
         raise HubFailure(f"{repo} lists a file outside itself: {name!r}.")
     found = hf.get_hf_file_metadata(hf.hf_hub_url(repo, name), timeout=30)
@@ -98,19 +102,19 @@ def _look_up(repo: str, name: str) -> _Remote:
         raise HubFailure(f"The hub gave no size, hash or commit for {name} in {repo}.")
     assert found.etag and found.commit_hash
     folder = hub_cache() / file_download.repo_folder_name(repo_id=repo, repo_type="model")
-    return _Remote(name, found.commit_hash, found.size, folder / "blobs" / found.etag)
+    return _HubFile(name, found.commit_hash, found.size, folder / "blobs" / found.etag)
 
 
-def _fetch(repo: str, file: _Remote, report: Report) -> None:
+def _fetch(repo: str, file: _HubFile, report: Report) -> None:
     class Reporting(io.BufferedWriter):
         def write(self, data: object) -> int:
             written = super().write(data)  # type: ignore[arg-type]
             report(Progress("downloading", file.name, self.tell(), file.size))
             return written
 
-    # Told of a larger size it refuses, and the hash is checked here anyway.
+    # http_get refuses a size above its limit. The hash is checked below in any case.
     expected = file.size if file.size <= hf.constants.MAX_HTTP_DOWNLOAD_SIZE else None
-    with Reporting(io.FileIO(file.draft, "a")) as out:
+    with Reporting(io.FileIO(file.unfinished, "a")) as out:
         if out.tell() < file.size:
             report(Progress("downloading", file.name, out.tell(), file.size))
             file_download.http_get(
@@ -121,21 +125,21 @@ def _fetch(repo: str, file: _Remote, report: Report) -> None:
                 expected_size=expected,
             )
     if not _intact(file, report):
-        file.draft.unlink()
+        file.unfinished.unlink()
         raise HubFailure(f"{file.name} from {repo} does not match its hash. Pull it again.")
     place = _place(file)
-    ledger.record(file.draft, place)
+    ledger.record(file.unfinished, place)
     place.parent.mkdir(parents=True, exist_ok=True)
-    commit(file.draft, place)
+    commit(file.unfinished, place)
 
 
-def _intact(file: _Remote, report: Report) -> bool:
+def _intact(file: _HubFile, report: Report) -> bool:
     """The hub names a large file by its SHA-256, and a small one as git does."""
     expected = file.blob.name
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", expected):  # a mirror's own kind of tag
-        return file.draft.stat().st_size == file.size
+        return file.unfinished.stat().st_size == file.size
     digest = hashlib.sha256() if len(expected) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
-    with file.draft.open("rb") as data:
+    with file.unfinished.open("rb") as data:
         while block := data.read(2**24):
             digest.update(block)
             report(Progress("verifying", file.name, data.tell(), file.size))

@@ -57,15 +57,15 @@ def pull(reference: HubReference, report: Report) -> Path:
 
     wanted = ["config.json", *(name for name in _SETTINGS if name in files)]
     checkpoint = HubCheckpoint(hub.download(repo, wanted, report)[0].parent, repo)
-    kind = weight_type(checkpoint, reference.quant)  # a refusal should come before the weights do
+    kind = weight_type(checkpoint, reference.quant)  # refuse before fetching the weights
     hub.download(repo, checkpoint.shards(), report, loaded_share(checkpoint, kind))
     return convert(
         checkpoint.folder, HubReference(repo, reference.quant), converted_folder(repo), report
     )
 
 
-def complete(model: Model, report: Report) -> None:
-    """Bring an installed model's projector, if it has none and its repo has one."""
+def pull_missing_projector(model: Model, report: Report) -> None:
+    """Fetch an installed model's projector, if it has none and its repo has one."""
     first = model.files[0]
     if not model.repo or model.entry.projector is not None or projectors_beside(first):
         return
@@ -126,12 +126,12 @@ def convert_adapter(source: Path, base: Header, target: Path, report: Report) ->
 
 
 def _make(target: Path, write: Callable[[Path, Report], None], report: Report) -> Path:
-    draft = target.with_suffix(".part")
+    unfinished = target.with_suffix(".part")
     with writing(target, partial(report, Progress("waiting", target.name, 0, 1))):
         if not target.exists():
             try:
-                write(draft, report)
-                commit(draft, target)
+                write(unfinished, report)
+                commit(unfinished, target)
             finally:
-                draft.unlink(missing_ok=True)
+                unfinished.unlink(missing_ok=True)
     return target

@@ -1,11 +1,12 @@
 """The places where GGUF files lie: the Hugging Face cache, our conversions, and plain folders."""
 
 import hashlib
-from collections import defaultdict
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from cortexlite.home import home, hub_cache
-from cortexlite.models.gguf.header import role_of
+from cortexlite.models.gguf.header import Header, role_of
 from cortexlite.models.reference import PEFT_FILES, Variant, variants
 
 FilesByVariant = dict[Variant, tuple[Path, ...]]
@@ -23,7 +24,7 @@ def in_folder(folder: Path, pattern: str = "**/*") -> FilesByVariant:
 
 
 def models_only(contents: FilesByVariant) -> FilesByVariant:
-    """Without the adapters, and the projectors whose names do not give them away."""
+    """Leave out adapters and projectors, which only their headers may tell from models."""
     return {variant: files for variant, files in contents.items() if role_of(files[0]) == "model"}
 
 
@@ -38,23 +39,22 @@ def converted_copy(checkpoint: Path) -> Path:
     return home() / "converted-local" / hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
-def converted_adapter(adapter: Path, base_shape: object) -> Path:
-    """The same, for a PEFT folder. Its rows' order depends on its base's heads."""
+def converted_adapter(adapter: Path, base: Header) -> Path:
+    """Where a PEFT folder's conversion goes. The order of its rows depends on its base's heads."""
     statuses = [(adapter / name).stat() for name in PEFT_FILES]
-    identity = ascii(
-        [adapter.resolve(), [(s.st_size, s.st_mtime_ns) for s in statuses], base_shape]
-    )
+    heads = base.number("attention.head_count"), base.number("attention.key_length")
+    shape = base.architecture, base.width, heads
+    identity = ascii([adapter.resolve(), [(s.st_size, s.st_mtime_ns) for s in statuses], shape])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return home() / "converted-local" / name / "adapter.gguf"
 
 
 def cache_folder(repo: str) -> Path:
-    """In any letter case, as the hub takes it."""
+    """A repo's folder in the cache. The hub ignores letter case, so this does too."""
     name = f"models--{repo.replace('/', '--')}"
-    same = (
-        folder for folder in hub_cache().glob("models--*") if folder.name.lower() == name.lower()
-    )
-    return exact if (exact := hub_cache() / name).exists() else next(same, exact)
+    if (exact := hub_cache() / name).exists():
+        return exact
+    return next((f for f in hub_cache().glob("models--*") if f.name.lower() == name.lower()), exact)
 
 
 def cached_repos() -> list[str]:
@@ -68,12 +68,33 @@ def snapshots(repo: str) -> list[Path]:
     return sorted(found, key=lambda folder: folder.stat().st_mtime, reverse=True)
 
 
-def by_repo() -> dict[str, FilesByVariant]:
-    """Every hub repo of which a whole model is here."""
-    repos: dict[str, FilesByVariant] = defaultdict(dict)
-    for folder in (home() / "converted").glob("*/*"):
-        repos[f"{folder.parent.name}/{folder.name}"] |= in_folder(folder)
-    for repo in cached_repos():
-        for snapshot in reversed(snapshots(repo)):
-            repos[repo] |= in_folder(snapshot)
-    return {repo: contents for repo, contents in sorted(repos.items()) if contents}
+def repos() -> list[str]:
+    """Every hub repo that has been downloaded from, or converted."""
+    converted = (home() / "converted").glob("*/*")
+    return sorted({*cached_repos(), *(f"{path.parent.name}/{path.name}" for path in converted)})
+
+
+def repo_folders(repo: str) -> list[Path]:
+    """Where a repo's files may lie. A file in a later folder replaces one of the same name."""
+    return [converted_folder(repo), *reversed(snapshots(repo))]
+
+
+def in_repo(repo: str) -> FilesByVariant:
+    found = (item for folder in repo_folders(repo) for item in in_folder(folder).items())
+    return models_only(dict(found))
+
+
+def fingerprint(folders: list[Path]) -> list[tuple[str, int, int]]:
+    """It changes when a GGUF file in these folders is added, changed or removed.
+
+    A folder's own time would be cheaper to check, but Windows does not update it on exFAT.
+    """
+    found = []
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                if name.lower().endswith(".gguf"):
+                    with suppress(OSError):  # a link whose blob is gone
+                        status = Path(parent, name).stat()
+                        found.append((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
+    return found

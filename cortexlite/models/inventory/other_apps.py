@@ -36,7 +36,7 @@ class _Settings(Struct, rename="camel"):
     downloads_folder: str
 
 
-def borrowed() -> list[Model]:
+def in_other_apps() -> list[Model]:
     if os.environ.get("CORTEXLITE_OTHER_APPS", "").lower() in ("0", "off", "false", "no"):
         return []
     found: list[Model] = []
@@ -52,7 +52,7 @@ def _ollama_folders() -> Iterator[Path]:
         yield Path(chosen)
     else:
         yield Path("~/.ollama/models").expanduser()
-        yield Path("/usr/share/ollama/.ollama/models")  # its Linux service's
+        yield Path("/usr/share/ollama/.ollama/models")  # when it runs as a Linux service
 
 
 def _in_ollama(folder: Path) -> Iterator[Model]:
@@ -72,7 +72,7 @@ def _in_ollama(folder: Path) -> Iterator[Model]:
                     f"{name}:{tag}",
                     (weights,),
                     _modelfile(blobs),
-                    aliases=(name,) * (tag == "latest"),
+                    aliases=(name,) if tag == "latest" else (),
                     app="Ollama",
                     problem=OLLAMA_ONLY if "model" not in blobs else None,
                     adapter=blobs.get("adapter"),
@@ -81,7 +81,7 @@ def _in_ollama(folder: Path) -> Iterator[Model]:
 
 
 def _modelfile(blobs: dict[str, Path]) -> CatalogEntry:
-    """Its template is in Go's language, so the GGUF file's own is used."""
+    """A Modelfile's settings. Its template is Go, not Jinja, so the GGUF file's own is used."""
     entry = CatalogEntry(system=blobs["system"].read_text("utf-8") if "system" in blobs else None)
     settings: dict[str, Any] = {}
     if "params" in blobs:
@@ -108,7 +108,7 @@ def _lm_studio_folders() -> Iterator[Path]:
 
 
 def _in_lm_studio(folder: Path) -> Iterator[Model]:
-    """It names a model after its repository, and adds @QUANT where it has several."""
+    """LM Studio names a model after its repo, and adds @QUANT if the repo has several."""
     contents = locations.models_only(locations.in_folder(folder, "*/*/**/*"))
     keys = {v: v.stem.split("/")[1].lower().removesuffix("-gguf") for v in contents}
     counts = Counter(keys.values())

@@ -18,6 +18,7 @@ def converted(file: Path) -> bool:
 
 
 def replaceable(file: Path) -> bool:
+    """Whether a pull could make this file again."""
     return converted(file) or file.is_relative_to(hub_cache())
 
 
@@ -34,25 +35,22 @@ def damage(file: Path) -> str | None:
 
 
 def set_aside_damaged(files: Iterable[Path]) -> bool:
-    """Make way for new copies of those that a pull can bring back."""
+    """Rename the damaged files that a pull can replace, and say whether there were any."""
     damaged = [file for file in files if replaceable(file) and damage(file)]
     for file in damaged:
         with writing(home() / "repair"):
-            if file.exists() and damage(file):  # else another process was first
+            if file.exists() and damage(file):  # another process may have done it already
                 set_aside(file.resolve())
                 file.unlink(missing_ok=True)
     return bool(damaged)
 
 
 def files_of(model: Model) -> list[Path]:
-    """All that is on disk for this model alone, with a checkpoint that we fetched to convert."""
+    """The files that only this model uses. A repo's last model also owns what they shared."""
     if model.adapter and not model.app:
         return [model.adapter]
     files, first = list(model.files), model.files[0]
-    if model.repo:
-        last = len(locations.models_only(locations.by_repo().get(model.repo, {}))) <= 1
-    else:
-        last = converted(first)
+    last = len(locations.in_repo(model.repo)) <= 1 if model.repo else converted(first)
     if last:
         files += projectors_beside(first)
         if model.repo and converted(first):
@@ -104,8 +102,8 @@ def leftovers(repo: str) -> list[Path]:
 
 
 def stranded(repo: str, *, force: bool = False) -> list[Path]:
-    """What a pull left of a repo, and no installed model uses."""
-    if locations.models_only(locations.by_repo().get(repo, {})):
+    """A repo's files that a pull left behind, and that no installed model uses."""
+    if locations.in_repo(repo):
         return partials(repo)
     cached = locations.cache_folder(repo).glob("blobs/*") if force else ()
     return [*leftovers(repo), *cached, *locations.converted_folder(repo).glob("mmproj*.gguf")]

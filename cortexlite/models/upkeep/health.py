@@ -1,4 +1,4 @@
-"""What `doctor` finds wrong in the stores, and what it can do about it."""
+"""What `doctor` finds wrong with the models and their records, and what it can do about it."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,38 +8,31 @@ from typing import Any, NamedTuple
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, format_size
 from cortexlite.models import added, ledger
+from cortexlite.models.catalog import Catalog
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.inventory import locations
-from cortexlite.models.library import Library
 from cortexlite.models.model import Model
 from cortexlite.models.record import Record
 from cortexlite.models.reference import HubReference
 from cortexlite.models.upkeep import cleanup
-from cortexlite.server.response_store import ResponseStore
 
-_BY_REPAIR = "Run 'cortexlite doctor --repair'."
+BY_REPAIR = "Run 'cortexlite doctor --repair'."
 
 
 class Finding(NamedTuple):
     problem: str
     remedy: str
-    repair: Callable[[], str] | None = None  # it says what it did
+    repair: Callable[[], str] | None = None  # returns a sentence on what it did
 
 
 def in_records() -> Iterator[Finding]:
     for record in (ledger.RECORD, added.RECORD):
-        for file in record.damaged()[:1]:
-            yield Finding(f"{file} is damaged.", _BY_REPAIR, partial(_restore, record))
-    store = ResponseStore(home() / "responses.sqlite3", 365)  # days, for rows that state none
-    try:
-        if store.path.exists() and (problem := store.damage()):
-            yield Finding(problem, _BY_REPAIR, partial(_salvage, store))
-    except CortexliteError as error:
-        yield Finding(error.message, "Until that is put right, serve with --no-store.")
+        if damaged := record.damaged():
+            yield Finding(f"{damaged[0]} is damaged.", BY_REPAIR, partial(_restore, record))
 
 
-def in_models(library: Library) -> Iterator[Finding]:
-    installed, seen = library.installed(), set()
+def in_models(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
+    seen = set()
     for model in installed:
         if model.lacks:
             yield Finding(model.lacks, f"Run 'cortexlite pull {model.name}'.")
@@ -50,16 +43,16 @@ def in_models(library: Library) -> Iterator[Finding]:
                     remedy = f"Run 'cortexlite pull {model.name}', which sets it aside."
                 yield Finding(problem.removesuffix(" Download it again."), remedy)
             seen.add(file)
-    for name, entry in library.catalog.items():
+    for name, entry in catalog.items():
         if Path(entry.origin).is_absolute() and not Path(entry.origin).exists():
             remedy = f"Run 'cortexlite rm {name}'." if name in added.read() else "Edit the catalog."
             yield Finding(f"{name}'s file, {entry.origin}, is gone.", f"Put it back. Or: {remedy}")
-    yield from _unused_downloads(library, installed)
+    yield from _unused_downloads(catalog, installed)
 
 
-def _unused_downloads(library: Library, installed: list[Model]) -> Iterator[Finding]:
+def _unused_downloads(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
     used = {model.repo for model in installed}
-    parts = (entry.adapter or entry.projector or "" for entry in library.catalog.values())
+    parts = (entry.adapter or entry.projector or "" for entry in catalog.values())
     used |= {reference.repo for reference in map(HubReference.parse, parts) if reference}
     for repo in locations.cached_repos():
         try:
@@ -86,11 +79,6 @@ def _restore(record: Record[Any]) -> str:
     if record is ledger.RECORD and not whole:
         outcome += ". Models fetched before now need 'cortexlite rm --force'"
     return f"Set the damaged {record.path.name} aside, and {outcome}."
-
-
-def _salvage(store: ResponseStore) -> str:
-    kept, count = store.repair()
-    return f"Kept the damaged store as {kept}, and saved {count} of its responses."
 
 
 def _free(repo: str) -> str:

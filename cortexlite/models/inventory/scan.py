@@ -1,0 +1,176 @@
+"""Turns the GGUF files on this machine into models, and answers where a source's files are."""
+
+import glob
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import ClassVar
+
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, NotFound
+from cortexlite.models.inventory import locations
+from cortexlite.models.inventory.other_apps import in_other_apps
+from cortexlite.models.model import Model
+from cortexlite.models.reference import (
+    PEFT_FILES,
+    HubReference,
+    Variant,
+    choose,
+    named_file,
+    unsplit,
+)
+
+
+class Scanner:
+    """Scans each repo and folder once, and again only when its GGUF files have changed."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._scans: dict[str | Path, tuple[object, list[Model]]] = {}
+
+    def everything(self) -> list[Model]:
+        models = []
+        for repo in locations.repos():
+            models += self._cached(repo, locations.repo_folders(repo), partial(in_repo, repo))
+        return [*models, *self.in_folders(), *in_other_apps()]
+
+    def in_folders(self) -> list[Model]:
+        return [
+            model
+            for folder in self._folders
+            for model in self._cached(folder, [folder], partial(in_folder, folder))
+        ]
+
+    def _cached(
+        self, key: str | Path, folders: list[Path], scan: Callable[[], list[Model]]
+    ) -> list[Model]:
+        fingerprint = locations.fingerprint(folders)
+        known = self._scans.get(key)
+        if known is None or known[0] != fingerprint:
+            known = self._scans[key] = fingerprint, scan()
+        return known[1]
+
+
+@dataclass
+class Inventory:
+    """The disk at one moment. Each method raises NotFound for what is not here."""
+
+    scan: Callable[[], list[Model]]
+    installs: ClassVar[bool] = False
+
+    @cached_property
+    def models(self) -> list[Model]:
+        return self.scan()
+
+    def from_hub(self, reference: HubReference) -> Model:
+        wanted = f"{reference.repo}:{reference.quant}" if reference.quant else reference.repo
+        for model in self.models:
+            if model.repo and wanted.lower() in map(str.lower, (model.name, *model.aliases)):
+                return model
+        raise NotFound(f"{reference.repo} has not been pulled.", "model", "model_not_found")
+
+    def at_path(self, path: Path) -> list[Model]:
+        """A file's model, a folder's models, or the conversion of a checkpoint folder."""
+        if not path.exists():
+            raise NotFound(f"There is no file or folder {path}.")
+        if path.is_file():
+            return _in_file(path)
+        if models := in_folder(path):
+            return models
+        if (path / "config.json").exists() and (converted := self._converted_checkpoint(path)):
+            return [replace(converted[0], name=path.resolve().name)]
+        raise NotFound(f"{path} holds no GGUF model and no safetensors checkpoint.")
+
+    def projector(self, given: str) -> Path:
+        reference = HubReference.parse(given)
+        return self._hub_projector(reference, given) if reference else Path(given)
+
+    def adapter(self, given: str, base: Model) -> Path:
+        """An adapter's GGUF file. A PEFT folder has one once it has been converted."""
+        reference = HubReference.parse(given)
+        path = self._hub_adapter(reference) if reference else Path(given)
+        if path.is_file():
+            return path
+        if not all((path / name).is_file() for name in PEFT_FILES):
+            raise NotFound(
+                f"{given} is no GGUF file, and no folder with {' and '.join(PEFT_FILES)}."
+            )
+        if not (target := self._converted_adapter(path, base)).exists():
+            raise NotFound(f"The adapter {given} has not been converted. Pull its entry.")
+        return target
+
+    # The Installer overrides these, and `from_hub`, to fetch or convert what is missing.
+
+    def _converted_checkpoint(self, path: Path) -> list[Model]:
+        return in_folder(locations.converted_copy(path))
+
+    def _converted_adapter(self, path: Path, base: Model) -> Path:
+        return locations.converted_adapter(path, base.header)
+
+    def _hub_projector(self, reference: HubReference, given: str) -> Path:
+        if (found := next(cached_projectors(reference), None)) is None:
+            raise NotFound(f"The projector {given} has not been pulled.")
+        return found
+
+    def _hub_adapter(self, reference: HubReference) -> Path:
+        if (found := next(cached_adapters(reference), None)) is None:
+            raise NotFound(f"The adapter {reference.repo} has not been pulled.")
+        return found[0]
+
+
+def in_folder(folder: Path, pattern: str = "**/*") -> list[Model]:
+    """Each is named after its file, or after its path in the folder if two would share a name."""
+    contents = locations.models_only(locations.in_folder(folder.absolute(), pattern))
+    names = [variant.name for variant in contents]
+    return [
+        Model(variant.name if names.count(variant.name) == 1 else variant.stem, files)
+        for variant, files in contents.items()
+    ]
+
+
+def in_repo(repo: str) -> list[Model]:
+    """Each has the shortest reference that means it as its name, and the others as aliases."""
+    contents = locations.in_repo(repo)
+
+    def chosen_by(quant: str | None) -> Variant | None:
+        with suppress(CortexliteError):
+            return choose(list(contents), HubReference(repo, quant))
+        return None
+
+    models = []
+    for variant, files in contents.items():
+        tags = [variant.name, f"{variant.name}.gguf", variant.parts[0]]
+        if variant.quant and chosen_by(variant.quant) == variant:
+            tags.insert(0, variant.quant)
+        names = [f"{repo}:{tag}" for tag in tags]
+        if chosen_by(None) == variant:
+            names.insert(0, repo)
+        models.append(Model(names[0], files, aliases=tuple(names[1:]), repo=repo))
+    return models
+
+
+def cached_projectors(reference: HubReference) -> Iterator[Path]:
+    for snapshot in locations.snapshots(reference.repo):
+        files = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.gguf")]
+        if name := named_file(reference, files):
+            yield snapshot / name
+
+
+def cached_adapters(reference: HubReference) -> Iterator[tuple[Path, ...]]:
+    """Each revision's GGUF files, or its PEFT folder."""
+    for snapshot in locations.snapshots(reference.repo):
+        with suppress(CortexliteError):
+            if contents := locations.in_folder(snapshot):
+                yield contents[choose(list(contents), reference)]
+        if all((snapshot / name).exists() for name in PEFT_FILES):
+            yield (snapshot,)
+
+
+def _in_file(path: Path) -> list[Model]:
+    stem = unsplit(path.stem)
+    if stem == path.stem:
+        return [Model(stem, (path.absolute(),))]
+    if whole := in_folder(path.parent, f"{glob.escape(stem)}-?????-of-{path.stem[-5:]}"):
+        return whole
+    raise ModelFailure(f"{path} is one part of a split model, and other parts are missing.")

@@ -1,0 +1,173 @@
+"""Decides which model a name means, from the catalog and an inventory.
+
+Nothing here reads or writes a file. Given an `Installer` as its inventory, the same rules fetch
+what is missing.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, did_you_mean
+from cortexlite.models.catalog import Catalog, CatalogEntry
+from cortexlite.models.inventory.scan import Inventory
+from cortexlite.models.model import Model
+from cortexlite.models.reference import HubReference, untagged
+
+
+@dataclass
+class Resolver:
+    catalog: Catalog
+    inventory: Inventory
+
+    @cached_property
+    def installed(self) -> list[Model]:
+        """The catalog's entries whose files are here, and then the files that no entry names."""
+        entries = []
+        for name in self.catalog:
+            with suppress(CortexliteError):
+                entries.append(self._entry(name))
+        taken = {model.real_files for model in entries if not model.base}
+        others = (m for m in self.inventory.models if m.app or m.real_files not in taken)
+        unique: dict[str, Model] = {}
+        for model in (*entries, *others):
+            unique.setdefault(model.name, model)
+        return list(unique.values())
+
+    def resolve(self, given: str) -> Model:
+        """The model with this name or from this repo. `given` is never taken as a path."""
+        for model in self.inventory.models:
+            if model.app and model.name.lower() == given.lower():
+                return model
+        if name := self.catalog.name_of(given):
+            return self._entry(name)
+        if (reference := HubReference.parse(given)) is None:
+            return self._in_inventory(given)
+        model = self.inventory.from_hub(reference)
+        aliases = (model.name, *model.aliases)
+        return replace(model, name=reference.repo, entry=CatalogEntry(given), aliases=aliases)
+
+    def as_listed(self, model: Model) -> Model:
+        """A repo's model under its catalog name, if it has one."""
+        listed = same_model(model, [m for m in self.installed if not m.app and not m.base])
+        if listed and listed.name in self.catalog and model.name not in self.catalog:
+            return listed
+        return model
+
+    def derive(self, name: str, entry: CatalogEntry, base: Model) -> Model:
+        """A model made from another one, with an entry's settings or its adapter."""
+        inherited = entry.over(base.entry)
+        model = replace(base, name=name, entry=inherited, aliases=tuple(entry.aliases), base=base)
+        if entry.adapter:
+            if base.adapter:
+                raise InvalidInput(f"{name}'s base, {base.name}, has an adapter already.")
+            model = replace(model, app=None, adapter=self.inventory.adapter(entry.adapter, base))
+        return model
+
+    def _entry(self, name: str, *, with_draft: bool = True) -> Model:
+        entry = self.catalog[name]
+        if parent := self.catalog.parent_of(name):
+            model = self.derive(name, entry, self._entry(parent, with_draft=with_draft))
+        elif entry.base:
+            base = self._adapter_base(entry.base, with_draft=with_draft)
+            # The base was given as a source, so another entry's prompt and sampling do not apply.
+            bare = base if base.app else replace(base, entry=CatalogEntry(**base.entry.loading))
+            model = replace(self.derive(name, entry, bare), base=base)
+        elif (found := self._source(entry.source)).app:
+            model = self.derive(name, entry, found)
+        else:
+            aliases = (*entry.aliases, found.name, *found.aliases)
+            model = replace(found, name=name, entry=entry, aliases=aliases)
+        try:
+            if entry.projector:
+                model = replace(model, named_projector=self.inventory.projector(entry.projector))
+            if entry.draft is not None and with_draft:
+                model = replace(model, draft=self._draft(entry.draft))
+        except NotFound as error:
+            if self.inventory.installs:
+                raise
+            model = replace(model, lacks=f"{name} lacks its projector or its draft model. {error}")
+        return model
+
+    def _source(self, given: str) -> Model:
+        if Path(given).is_absolute():
+            return only_model(self.inventory.at_path(Path(given)), given)
+        if reference := HubReference.parse(given):
+            return self.inventory.from_hub(reference)
+        return self._in_inventory(given)
+
+    def _adapter_base(self, given: str, *, with_draft: bool) -> Model:
+        """An entry with this source if there is one, so that the two share a worker."""
+        for name, entry in self.catalog.items():
+            if entry.source == given:
+                return self._entry(name, with_draft=with_draft)
+        return self._source(given)
+
+    def _draft(self, given: str) -> Model | None:
+        """An empty name turns off a draft that the entry would inherit."""
+        if name := self.catalog.names.get(given.lower()):
+            return self._entry(name, with_draft=False)
+        return self._source(given) if given else None
+
+    def _in_inventory(self, name: str) -> Model:
+        if found := named(name, self.inventory.models):
+            return found
+        near = did_you_mean(name, [*self.catalog, *(m.name for m in self.inventory.models)])
+        raise NotFound(
+            f"{name[:200]!r} is not a catalog name, an installed model or "
+            f"owner/repo[:QUANT].{near}",
+            "model",
+            "model_not_found",
+        )
+
+
+def named(name: str, models: Sequence[Model]) -> Model | None:
+    """The model of that name. An exact match beats another letter case, which beats an alias."""
+    lower = name.lower()
+    for matches in (
+        lambda model: model.name == name,
+        lambda model: model.name.lower() == lower,
+        lambda model: lower in map(str.lower, model.aliases),
+        lambda model: untagged(lower) in map(str.lower, (model.name, *model.aliases)),
+    ):
+        if found := next(filter(matches, models), None):
+            return found
+    return None
+
+
+def find(name: str, models: Sequence[Model], pullable: Iterable[str] = ()) -> Model:
+    if found := named(name, models):
+        return found
+    near = did_you_mean(name, {*(model.name for model in models), *pullable} - {name})
+    raise NotFound(
+        f"There is no model {name[:200]!r}.{near} {listing(models)}", "model", "model_not_found"
+    )
+
+
+def listing(models: Sequence[Model]) -> str:
+    names = ", ".join(model.name for model in models)
+    return f"The models are: {names}." if names else "No model is installed."
+
+
+def only_model(models: list[Model], name: str) -> Model:
+    if len(models) > 1:
+        raise InvalidInput(f"'{name}' can name one model, and its folder holds {len(models)}.")
+    return models[0]
+
+
+def with_unique_name(model: Model, others: Iterable[Model]) -> Model:
+    """The model, under an alias such as owner/repo:Q8_0 if another file has taken its name."""
+    taken = {other.name.lower() for other in others if other.files != model.files}
+    name = next((n for n in (model.name, *model.aliases) if n.lower() not in taken), model.name)
+    return model if name == model.name else replace(model, name=name)
+
+
+def same_model(model: Model, others: Iterable[Model]) -> Model | None:
+    """One with the same files, and with every setting that this one has."""
+    for other in others:
+        same_files = (other.real_files, other.adapter) == (model.real_files, model.adapter)
+        if same_files and model.entry.settings in (CatalogEntry(), other.entry.settings):
+            return other
+    return None
