@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from cortexlite import __version__
 from cortexlite.cli import batch, connect, doctor, models, remote, run, serve
+from cortexlite.cli.options import with_flag_groups
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
 
 app = typer.Typer(
@@ -50,24 +52,28 @@ def cortexlite(
     """A local OpenAI-compatible server for GGUF models."""
 
 
-app.command()(serve.serve)
-app.command()(run.run)
-app.command()(models.pull)
-app.command("list")(models.list_models)
-app.command("ls", hidden=True)(models.list_models)
-app.command()(models.add)
-app.command()(models.show)
-app.command()(models.rm)
-app.command()(remote.ps)
-app.command()(remote.stop)
-app.command()(batch.batch)
-app.command()(connect.connect)
-app.command()(doctor.doctor)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "serve": serve.serve,
+    "run": run.run,
+    "pull": models.pull,
+    "list": models.list_models,
+    "ls": models.list_models,
+    "add": models.add,
+    "show": models.show,
+    "rm": models.rm,
+    "ps": remote.ps,
+    "stop": remote.stop,
+    "batch": batch.batch,
+    "connect": connect.connect,
+    "doctor": doctor.doctor,
+}
+for name, command in _COMMANDS.items():
+    app.command(name, hidden=name == "ls")(with_flag_groups(command))
 
 
 def _redirect_llama_server_flags(arguments: list[str]) -> None:
-    if arguments[:1] in (["serve"], ["run"]) or (arguments[:1] and arguments[0].startswith("-")):
-        for argument in takewhile("--".__ne__, arguments):
+    if arguments and (arguments[0] in ("serve", "run") or arguments[0].startswith("-")):
+        for argument in takewhile(lambda argument: argument != "--", arguments):
             for flags, ours in _LLAMA_SERVER.items():
                 if (flag := argument.partition("=")[0]) in flags:
                     raise InvalidInput(

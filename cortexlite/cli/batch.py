@@ -1,4 +1,4 @@
-"""cortexlite batch."""
+"""cortexlite batch: chooses a server, and runs a file of requests through it."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -7,62 +7,39 @@ from urllib.parse import quote
 
 import typer
 
+from cortexlite.cli.load_flags import LoadFlags
 from cortexlite.cli.options import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    ApiKey,
     Catalogs,
-    ContextLength,
-    CpuKernels,
-    Draft,
     Folders,
-    GpuLayers,
-    Host,
-    KVCache,
-    KVCells,
-    Memory,
-    Port,
-    Threads,
-    loading_flags,
     open_library,
 )
 from cortexlite.cli.output import progress_bars, say
-from cortexlite.cli.remote import Remote
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, NotFound
-from cortexlite.sidecar import Server, ServerError
+from cortexlite.cli.remote import Remote, own_server
+from cortexlite.ipc.errors import CortexliteError, NotFound
 
 if TYPE_CHECKING:
     from cortexlite.models.library import Library
+    from cortexlite.models.model import Model
 
 
 def batch(
-    invocation: typer.Context,
+    *,
     requests: Annotated[
         Path, typer.Argument(help="Requests in OpenAI's batch format.", metavar="IN.jsonl")
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The results.", metavar="OUT.jsonl")
     ],
-    context: ContextLength = None,
     catalog: Catalogs = None,
     models_dir: Folders = None,
-    draft: Draft = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
-    kv_cache: KVCache = None,
-    kv_cells: KVCells = 0,
-    kernels: CpuKernels = "auto",
-    memory: Memory = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    load: LoadFlags,
+    remote: Remote,
 ) -> None:
     """Run a file of requests. If it is cut off, the same command goes on.
 
     A running server that has the models is used, unless a flag here says how to load them.
     """
     import asyncio
-    import secrets
 
     from cortexlite.batch.input_file import InputFile
     from cortexlite.batch.results import Results
@@ -72,32 +49,31 @@ def batch(
     with InputFile(requests) as source, Results(output, source) as results, ExitStack() as stack:
         if results.count:
             say(f"{results.count} of {source.count} requests were done before.")
-        remote, flags = Remote(host, port, api_key), [*loading_flags(invocation).values()]
-        flags += [f"--catalog={path}" for path in catalog or []]
-        flags += [f"--models-dir={path}" for path in models_dir or []]
-        url, key, wanted = remote.url, api_key, source.models()
-        library, named = open_library(catalog, models_dir), []
-        if wanted and (flags or not _serves(remote, library, wanted)):
-            for name in wanted:  # it fetches a catalog's names, and no repo that a file names
-                with progress_bars() as report, suppress(NotFound):
-                    model = library.resolver(
-                        report if library.catalog.name_of(name) else None
-                    ).resolve(name)
-                    named += [name] * bool(draft and "completion" in model.capabilities)
-            key = secrets.token_hex(16)
-            flags += ["--drain-timeout=0"]
-            try:
-                own = Server(*named, "@installed", api_key=key, options=flags)
-                url = stack.enter_context(own).url
-            except ServerError as error:
-                raise ModelFailure(str(error)) from None
+        library, wanted = open_library(catalog, models_dir), source.models()
+        flags = list(load.typed().values())
+        if wanted and (flags or catalog or models_dir or not _serves(remote, library, wanted)):
+            found = _install(library, wanted)
+            # --draft applies to the models that are named.
+            named = [n for n in found if load.draft and "completion" in found[n].capabilities]
+            models = [*named, "@installed"]
+            remote = stack.enter_context(own_server(models, catalog, models_dir, flags))
         with batch_progress(source.count, results.count) as advance:
-            asyncio.run(send_all(url, key, source, results, advance))
+            asyncio.run(send_all(remote.url, remote.api_key, source, results, advance))
         say(f"{output} has {results.count} results, and {results.failures} of them are errors.")
 
 
+def _install(library: "Library", names: list[str]) -> dict[str, "Model"]:
+    """Fetch the names that are in the catalog. A file of requests may not fetch any other repo."""
+    found = {}
+    for name in names:
+        with progress_bars() as report, suppress(NotFound):
+            resolver = library.resolver(report if library.catalog.name_of(name) else None)
+            found[name] = resolver.resolve(name)
+    return found
+
+
 def _serves(remote: Remote, library: "Library", names: list[str]) -> bool:
-    """Whether it is running, and has each of these that a server of our own would have."""
+    """Whether a server is running, and lacks none of these models that our own would have."""
     if not remote.cards():
         return False
     for name in names:

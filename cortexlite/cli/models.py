@@ -9,15 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from cortexlite.cli.options import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    ApiKey,
     AsJson,
     Catalogs,
     ContextLength,
     Folders,
-    Host,
-    Port,
     flag,
     model_argument,
     open_library,
@@ -36,9 +31,8 @@ def pull(
     model: Annotated[str, model_argument("A catalog name or owner/repo[:QUANT].")],
     catalog: Catalogs = None,
     as_json: AsJson = False,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Download a model, and convert it if it has no GGUF. A damaged one is fetched again."""
     from cortexlite.models.install.pull import pull_missing_projector
@@ -57,7 +51,7 @@ def pull(
     if pulled.name not in library.catalog:
         pulled = next((m for m in library.installed() if m.files == pulled.files), pulled)
     if not catalog:
-        Remote(host, port, api_key).offer(model)
+        remote.offer(model)
     facts = _summary(pulled)
     if as_json:
         return print_json(facts)
@@ -71,13 +65,12 @@ def add(
         str | None, typer.Option("--name", help="Default: the file's stem.", metavar="NAME")
     ] = None,
     as_json: AsJson = False,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Put a local file in the library, where it lies. 'rm' takes it out, and leaves the file."""
     model = open_library(None, None).add(file, name)
-    Remote(host, port, api_key).offer(model.name)
+    remote.offer(model.name)
     if as_json:
         return print_json(_summary(model))
     print(printable(f"Added {model.name}, at {model.files[0]}"))
@@ -94,7 +87,7 @@ def list_models(
     summaries = [_summary(model) for model in library.installed()]
     if everything:
         installed = {summary["name"] for summary in summaries}
-        summaries += [_offer(library, name) for name in library.catalog if name not in installed]
+        summaries += [_pullable(library, name) for name in library.catalog if name not in installed]
     if as_json:
         return print_json(summaries)
     if not summaries:
@@ -117,7 +110,7 @@ def show(
     except NotFound:
         if (name := library.catalog.name_of(model)) is None:
             raise
-        facts = _offer(library, name)
+        facts = _pullable(library, name)
     if as_json:
         return print_json(facts)
     facts |= {
@@ -138,15 +131,13 @@ def rm(
     force: Annotated[
         bool, typer.Option("--force", help="Delete from the hub cache, whoever fetched it.")
     ] = False,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Delete models that cortexlite fetched or made, or what an unfinished pull left."""
     library = open_library(catalog, models_dir)
-    found = [_removal(library, given, force) for given in models]  # a refusal comes before any work
+    found = [_removal(library, given, force) for given in models]  # refuse before deleting any
     removals = {removal.name: removal for removal in found}
-    remote = Remote(host, port, api_key)
     loaded = [card for card in remote.cards() if card["loaded"]]
     for _, model, remove in removals.values():
         if model and not model.adapter:
@@ -163,7 +154,7 @@ def rm(
 class _Removal(NamedTuple):
     name: str
     model: "Model | None"  # if it is installed
-    remove: Callable[[], str]  # it says what it did
+    remove: Callable[[], str]  # returns a sentence on what it did
 
 
 def _removal(library: "Library", given: str, force: bool) -> _Removal:
@@ -220,7 +211,7 @@ def _summary(model: "Model") -> dict[str, Any]:
         return facts | {"problem": error.message}
 
 
-def _offer(library: "Library", name: str) -> dict[str, Any]:
+def _pullable(library: "Library", name: str) -> dict[str, Any]:
     entry = library.catalog[name]
     return {
         "name": name,

@@ -1,6 +1,9 @@
-"""A running server, and ps and stop: the models in it."""
+"""The server that a command talks to, and the commands ps and stop."""
 
-from contextlib import suppress
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from cortexlite.cli.options import (
@@ -8,22 +11,26 @@ from cortexlite.cli.options import (
     DEFAULT_PORT,
     ApiKey,
     AsJson,
+    FlagGroup,
     Host,
     Port,
     model_argument,
 )
 from cortexlite.cli.output import duration, print_json, print_table, printable, say
-from cortexlite.ipc.errors import Unavailable, format_size
+from cortexlite.ipc.errors import ModelFailure, Unavailable, format_size
+from cortexlite.sidecar import Server, ServerError
 
 
 class NoServer(Unavailable):
-    pass
+    """Nothing answers at the address, or not as cortexlite does."""
 
 
-class Remote:
-    """A running server."""
+class Remote(FlagGroup):
+    """The server that --host and --port name, which may not be running."""
 
-    def __init__(self, host: str, port: int, api_key: str | None) -> None:
+    def __init__(
+        self, host: Host = DEFAULT_HOST, port: Port = DEFAULT_PORT, api_key: ApiKey = None
+    ) -> None:
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.api_key = api_key
@@ -73,28 +80,47 @@ class Remote:
             ) from None
 
 
+@contextmanager
+def own_server(
+    models: list[str], catalogs: list[Path] | None, folders: list[Path] | None, flags: list[str]
+) -> Iterator[Remote]:
+    """A server for one command, on a free port and with a key of its own."""
+    options = [
+        *(f"--catalog={path}" for path in catalogs or []),
+        *(f"--models-dir={path}" for path in folders or []),
+        *flags,
+        "--drain-timeout=0",
+    ]
+    try:
+        with Server(*models, api_key=secrets.token_hex(16), options=options) as server:
+            yield Remote(DEFAULT_HOST, int(server.url.rpartition(":")[2]), server.api_key)
+    except ServerError as error:
+        raise ModelFailure(str(error)) from None
+
+
 def ps(
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    remote: Remote,
     as_json: AsJson = False,
 ) -> None:
     """List the models that a running server has loaded."""
-    cards = Remote(host, port, api_key).call("models")["data"]
+    cards = remote.call("models")["data"]
     loaded = [card for card in cards if card.get("loaded")]
     if as_json:
-        return print_json(loaded)
-    if not loaded:
-        return print("No model is loaded.")
-    rows = []
-    for card in loaded:
-        worker, name = card["worker"], card["id"]
-        owner = worker.get("model", name)
-        shared = owner != name and owner in [other["id"] for other in loaded]
-        memory = f"with {owner}" if shared else format_size(worker["memory"])
-        use = card["context_length"], worker["requests"], worker["device"], _unloading(worker)
-        rows.append((name, memory, *use))
-    print_table([("NAME", "MEMORY", "CONTEXT", "REQUESTS", "DEVICE", "UNLOADS"), *rows])
+        print_json(loaded)
+    elif loaded:
+        rows = [_row(card, loaded) for card in loaded]
+        print_table([("NAME", "MEMORY", "CONTEXT", "REQUESTS", "DEVICE", "UNLOADS"), *rows])
+    else:
+        print("No model is loaded.")
+
+
+def _row(card: dict[str, Any], loaded: list[dict[str, Any]]) -> tuple[object, ...]:
+    worker, name = card["worker"], card["id"]
+    owner = worker.get("model", name)
+    shared = owner != name and owner in [other["id"] for other in loaded]
+    memory = f"with {owner}" if shared else format_size(worker["memory"])
+    use = card["context_length"], worker["requests"], worker["device"], _unloading(worker)
+    return name, memory, *use
 
 
 def _unloading(worker: dict[str, Any]) -> str:
@@ -105,13 +131,11 @@ def _unloading(worker: dict[str, Any]) -> str:
 
 def stop(
     model: Annotated[str, model_argument("A loaded model.")],
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    remote: Remote,
     as_json: AsJson = False,
 ) -> None:
     """Unload a model from a running server."""
-    outcome = Remote(host, port, api_key).call("models/stop", {"model": model})
+    outcome = remote.call("models/stop", {"model": model})
     if as_json:
         return print_json(outcome)
     name, was_loaded = printable(outcome["model"]), outcome["message"] == "Unloaded"

@@ -1,4 +1,4 @@
-"""cortexlite run."""
+"""cortexlite run: a chat in the terminal, or one answer."""
 
 import sys
 from pathlib import Path
@@ -6,29 +6,11 @@ from typing import Annotated
 
 import typer
 
+from cortexlite.cli.load_flags import LoadFlags
 from cortexlite.cli.options import (
-    DEFAULT_CACHE_DIR_SIZE,
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    ApiKey,
-    CacheDir,
-    CacheDirSize,
-    CacheMemory,
     Catalogs,
-    ContextLength,
-    CpuKernels,
-    Draft,
     Folders,
-    GpuLayers,
-    Host,
-    KVCache,
-    KVCells,
-    Memory,
-    Port,
-    Speculate,
-    Threads,
     flag,
-    loading_flags,
     model_argument,
 )
 from cortexlite.cli.remote import Remote
@@ -36,7 +18,7 @@ from cortexlite.ipc.errors import InvalidInput
 
 
 def run(
-    invocation: typer.Context,
+    *,
     model: Annotated[str, model_argument("A catalog name, a .gguf path or owner/repo[:QUANT].")],
     prompt: Annotated[
         list[str] | None, typer.Argument(help="Answer this and exit. Piped text is added to it.")
@@ -57,23 +39,10 @@ def run(
         flag("--format", "'json', or a JSON Schema or its file.", metavar="json|SCHEMA"),
     ] = None,
     verbose: Annotated[bool, flag("--verbose", "Show each reply's speeds.")] = False,
-    context: ContextLength = None,
     catalog: Catalogs = None,
     models_dir: Folders = None,
-    draft: Draft = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
-    kv_cache: KVCache = None,
-    kv_cells: KVCells = 0,
-    cache_memory: CacheMemory = None,
-    cache_dir: CacheDir = None,
-    cache_dir_size: CacheDirSize = DEFAULT_CACHE_DIR_SIZE,
-    speculate: Speculate = True,
-    kernels: CpuKernels = "auto",
-    memory: Memory = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    load: LoadFlags,
+    remote: Remote,
 ) -> None:
     """Chat with a model, fetching it first if need be.
 
@@ -91,8 +60,7 @@ def run(
     settings: dict[str, object] = {key: value for key, value in given.items() if value is not None}
     if output_format:
         settings["response_format"] = output_schema(output_format)
-    remote = Remote(host, port, api_key)
-    with ChatClient(catalog or [], models_dir or [], loading_flags(invocation), remote) as client:
+    with ChatClient(catalog or [], models_dir or [], load.typed(), remote) as client:
         client.open(model)
         conversation = ChatSession(client, system, settings, verbose=verbose)
         conversation.attach(image or [])

@@ -1,38 +1,25 @@
-"""cortexlite serve."""
+"""cortexlite serve: builds the pool and the service, and runs the server."""
 
-import re
 from typing import Annotated
 
+from cortexlite.cli.load_flags import LoadFlags
 from cortexlite.cli.options import (
-    DEFAULT_CACHE_DIR_SIZE,
     DEFAULT_HOST,
     DEFAULT_PORT,
     ApiKey,
-    CacheDir,
-    CacheDirSize,
-    CacheMemory,
     Catalogs,
-    ContextLength,
-    CpuKernels,
-    Draft,
     Folders,
-    GpuLayers,
     Host,
-    KVCache,
-    KVCells,
-    Memory,
     Port,
-    Speculate,
-    Threads,
     flag,
     model_argument,
     open_library,
 )
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import InvalidInput
 
 
 def serve(
+    *,
     models: Annotated[
         list[str] | None,
         model_argument(
@@ -45,7 +32,6 @@ def serve(
     ] = None,
     host: Host = DEFAULT_HOST,
     port: Port = DEFAULT_PORT,
-    context: ContextLength = None,
     catalog: Catalogs = None,
     models_dir: Folders = None,
     adapter: Annotated[
@@ -57,17 +43,7 @@ def serve(
             metavar="NAME=ADAPTER",
         ),
     ] = None,
-    draft: Draft = None,
-    gpu_layers: GpuLayers = None,
-    threads: Threads = None,
-    kv_cache: KVCache = None,
-    kv_cells: KVCells = 0,
-    cache_memory: CacheMemory = None,
-    cache_dir: CacheDir = None,
-    cache_dir_size: CacheDirSize = DEFAULT_CACHE_DIR_SIZE,
-    speculate: Speculate = True,
-    kernels: CpuKernels = "auto",
-    memory: Memory = None,
+    load: LoadFlags,
     idle_timeout: Annotated[
         float | None,
         flag(
@@ -124,9 +100,7 @@ def serve(
     from cortexlite.cli.output import progress_bars
     from cortexlite.home import home
     from cortexlite.models.selection import Selection
-    from cortexlite.pool.machine import default_threads
     from cortexlite.pool.pool import Pool, PoolOptions
-    from cortexlite.pool.sizing import LoadOptions
     from cortexlite.server import lifecycle
     from cortexlite.server.access import Access
     from cortexlite.server.lifeline import Lifeline
@@ -138,41 +112,14 @@ def serve(
     lifeline = Lifeline() if sidecar else None
     configure_logging(as_json=log_json, verbose=verbose)
     access = Access(host, api_key, no_api_key, tuple(allow_host or ()), tuple(allow_origin or ()))
-    load = LoadOptions(
-        threads or default_threads(),
-        context,
-        _layers(gpu_layers or "auto"),
-        kv_cache,
-        speculate,
-        kernels,
-        kv_cells,
-        None if cache_memory is None else _size(cache_memory, "--cache-memory"),
-        str(cache_dir.expanduser().absolute()) if cache_dir else None,
-        _size(cache_dir_size, "--cache-dir-size"),
-    )
-    budget = None if memory is None else _size(memory, "--memory")
+    options, budget = load.options(), load.budget()
     lifecycle.listen(host, port).close()  # a port in use should not cost a download first
     library = open_library(catalog, models_dir)
-    selection = Selection(library, models or [], adapter or [], draft)
+    selection = Selection(library, models or [], adapter or [], load.draft)
     with progress_bars() as report:
         named = selection.install(report)
     pinned = frozenset(model.host.name for model in named)
-    pool = Pool(PoolOptions(load, budget, idle_timeout, pinned, max_queue))
+    pool = Pool(PoolOptions(options, budget, idle_timeout, pinned, max_queue))
     responses = ResponseStore(home() / "responses.sqlite3", store_days) if store else None
     service = Service(selection, pool, Metrics(pool), responses, load_tiktoken(library))
     asyncio.run(lifecycle.serve(service, named, access, port, drain_timeout, lifeline))
-
-
-def _layers(text: str) -> int | None:
-    if not re.fullmatch(r"auto|\d{1,9}", text):
-        raise InvalidInput(f"--gpu-layers is '{text}'. Give 'auto' or a number from 0 up.")
-    return None if text == "auto" else int(text)
-
-
-def _size(text: str, name: str) -> int:
-    if text.strip() == "0":
-        return 0
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mgt])(i?)b?", text.strip().lower())
-    if not found:
-        raise InvalidInput(f"{name} is '{text}'. Give a size with its unit, such as 800MB or 12GB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2])))

@@ -15,7 +15,7 @@ class CortexliteError(Exception):
         self.message = message
         self.param = param
         self.code = code
-        self.retry_after = retry_after  # in seconds, for the kinds that pass
+        self.retry_after = retry_after  # seconds, for Overloaded and Unavailable
 
 
 class InvalidInput(CortexliteError):
@@ -67,6 +67,7 @@ class ModelFailure(CortexliteError):
 
 
 KINDS = {kind.__name__: kind for kind in CortexliteError.__subclasses__()}
+"""By name, to rebuild an error that has crossed the pipe."""
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, ValidationError, convert, field, structs
 from cortexlite.ipc import limits
 from cortexlite.ipc.loading import Companion
 
-UNLIMITED = 2**31  # as `max_tokens`, where None leaves it to the catalog
+UNLIMITED = 2**31  # a `max_tokens` with no limit. None would let the catalog set one.
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -92,7 +92,7 @@ class Tool(Struct):
     name: str
     description: str
     parameters: dict[str, Any]
-    strict: bool = False  # refuse the request, sooner than leave a keyword unenforced
+    strict: bool = False  # refuse the request if a keyword of its schema cannot be enforced
     grammar: Constraint | None = None  # for the text of its one parameter, `input`
 
 
@@ -113,7 +113,7 @@ class Chat(Struct):
 
 
 class ModelSettings(Struct, kw_only=True):
-    """What is particular to one of the names that a worker's model answers to."""
+    """The catalog's settings for one model name. Several names can share a worker."""
 
     template: str | None = None
     system: str | None = None
@@ -129,7 +129,7 @@ class ModelSettings(Struct, kw_only=True):
 class Generate(Struct, tag=True, kw_only=True):
     prompts: list[str | list[int] | Chat]
     sampling: Sampling
-    defaults: Sampling = field(default_factory=Sampling)  # the dialect's, beneath the model's
+    defaults: Sampling = field(default_factory=Sampling)  # the dialect's; the model's override them
     choices: int = 1
     max_tokens: int | None = None
     min_tokens: int = 0
@@ -147,7 +147,7 @@ class Generate(Struct, tag=True, kw_only=True):
     suffix: str | None = None
     files: list[tuple[str, str]] | None = None  # names and texts, around a middle to fill in
     prediction: str = ""
-    earlier: list[int] | None = None  # tokens before the prompt. If given, `Finished` has them all.
+    earlier: list[int] | None = None  # Ollama's `context`. If given, `Finished.ids` is filled.
     constraint: Constraint | None = None
     param: str = "prompt"  # the request's name for the prompts, for errors
 

@@ -34,12 +34,12 @@ class Profile(Struct, tag=True, kw_only=True):
     max_length: int  # of one sequence
     cells: int  # in the KV cache, which all sequences share
     slots: int  # sequences that the cache can hold
-    recurrent: bool  # a slot has a state that cannot be cut short
+    recurrent: bool  # a slot has a state from which no token can be removed
     window: int
     own_windows: bool  # the cache has room for each slot's sliding window, and no more
     state_bytes: int  # of one slot's state or window
     gpu_layers: int
-    cpu_experts: list[int]  # offloaded layers whose experts stay behind
+    cpu_experts: list[int]  # offloaded layers whose experts stay in host memory
     memory: int  # bytes on all devices
     gpu_memory: int
     budget: int  # for all models
@@ -47,7 +47,7 @@ class Profile(Struct, tag=True, kw_only=True):
 
 
 class Load(Struct, tag=True, kw_only=True):
-    """A worker answers with a `Profile`. Given that back in a second one, it loads the model."""
+    """Sent twice. Without a `profile` the worker measures the model, and with one it loads it."""
 
     path: str
     task: Task
@@ -55,7 +55,7 @@ class Load(Struct, tag=True, kw_only=True):
     threads: int
     name: str = ""
     profile: Profile | None = None
-    fixed_context: bool = False  # someone asked for it, so it does not shrink to fit
+    fixed_context: bool = False  # the user set the context, so it may not shrink to fit
     cells: int = 0  # if more than the context
     gpu_layers: int | None = None  # None: as many as fit
     budget: int = 0
@@ -70,7 +70,7 @@ class Load(Struct, tag=True, kw_only=True):
     cache_dir_size: int = 0
     identity: str = ""  # changes whenever the model's files do
     projector: Companion | None = None
-    needs_projector: bool = False  # it was asked for, so a bad one fails the load
+    needs_projector: bool = False  # the catalog names one, so a bad one fails the load
     why_no_vision: str = ""  # why there is no projector
     draft: Companion | None = None
 

@@ -1,7 +1,6 @@
 """The server that a chat talks to: a running one that has the model, or one of its own."""
 
 import json
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,10 +10,9 @@ import httpx2
 
 from cortexlite.cli.options import open_library
 from cortexlite.cli.output import progress_bars
-from cortexlite.cli.remote import Remote
+from cortexlite.cli.remote import Remote, own_server
 from cortexlite.ipc.errors import InvalidInput, ModelFailure
 from cortexlite.local_http import PLAIN_HTTP
-from cortexlite.sidecar import Server, ServerError
 
 
 class ChatClient:
@@ -36,7 +34,7 @@ class ChatClient:
         self._open.close()
 
     def open(self, given: str) -> None:
-        """Change to this model. If that fails, the one before stays."""
+        """Change to this model. If that fails, the previous one stays in use."""
         with progress_bars() as report:
             library = open_library(self._catalogs, self._folders)
             found, *others = library.obtain(given, library.resolver(report))
@@ -48,19 +46,12 @@ class ChatClient:
         served = [card for card in cards if card["digest"] == found.digests[1]]
         with ExitStack() as opened:
             if served:
-                name = max(served, key=lambda card: bool(card["loaded"]))["id"]
-                url, key = self._remote.url, self._remote.api_key
+                remote, name = self._remote, max(served, key=lambda card: card["loaded"])["id"]
             else:
-                name, key = found.name, secrets.token_hex(16)
-                options = [f"--catalog={path}" for path in self._catalogs]
-                options += [f"--models-dir={path}" for path in self._folders]
-                options += [*self.flags.values(), "--drain-timeout=0"]
-                try:
-                    url = opened.enter_context(Server(given, api_key=key, options=options)).url
-                except ServerError as error:
-                    raise ModelFailure(str(error)) from None
-            headers = {"authorization": f"Bearer {key}"}
-            client = httpx2.Client(base_url=url, headers=headers, timeout=None, **PLAIN_HTTP)
+                server = own_server([given], self._catalogs, self._folders, [*self.flags.values()])
+                remote, name = opened.enter_context(server), found.name
+            headers = {"authorization": f"Bearer {remote.api_key}"}
+            client = httpx2.Client(base_url=remote.url, headers=headers, timeout=None, **PLAIN_HTTP)
             self._client = opened.enter_context(client)
             self._open.close()
             self._open = opened.pop_all()
