@@ -14,12 +14,12 @@ import msgspec
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, NoSpace
-from cortexlite.protocols.decoding import with_whole_characters
+from cortexlite.protocols.decoding import replace_lone_surrogates
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
-_BLOCK = 128  # bytes of prompt in the first blocks of a sort key
-_MOST_MODELS = 1000
+_MIN_BLOCK_BYTES = 128  # bytes of prompt in the first blocks of a sort key
+_MAX_MODELS = 1000
 
 
 class Request(NamedTuple):
@@ -31,11 +31,11 @@ class Request(NamedTuple):
     problem: str | None = None
 
 
-class _Named(msgspec.Struct):
+class _LineId(msgspec.Struct):
     custom_id: str
 
 
-class _Line(_Named):
+class _Line(_LineId):
     url: str
     body: msgspec.Raw
     method: str = "POST"
@@ -69,7 +69,7 @@ class InputFile:
     def models(self) -> list[str]:
         """Those that the requests which are left name."""
         query = "SELECT DISTINCT model FROM lines WHERE NOT done AND NOT bad LIMIT ?"
-        return [model for (model,) in self._db.execute(query, (_MOST_MODELS,))]
+        return [model for (model,) in self._db.execute(query, (_MAX_MODELS,))]
 
     def mark_done(self, number: int) -> bool:
         """False if there is no such request, or it was done already."""
@@ -147,8 +147,8 @@ def _parse(number: int, line: int, text: bytes) -> tuple[Request, dict[str, Any]
     try:
         if len(text) > limits.IMAGE_BODY_BYTES:
             raise ValueError(f"it is longer than {limits.IMAGE_BODY_BYTES} bytes")
-        text = with_whole_characters(text)
-        custom_id = msgspec.json.decode(text, type=_Named).custom_id
+        text = replace_lone_surrogates(text)
+        custom_id = msgspec.json.decode(text, type=_LineId).custom_id
         given = msgspec.json.decode(text, type=_Line)
         body = msgspec.json.decode(given.body, type=dict[str, Any])
         if given.method.upper() != "POST" or given.url not in ROUTES:
@@ -166,7 +166,7 @@ def _sort_key(prompt: bytes) -> bytes:
     """Prompts that start alike get keys that start alike. Later blocks are longer."""
     key, start = b"", 0
     while start < len(prompt):
-        size = max(_BLOCK, start // 8)
+        size = max(_MIN_BLOCK_BYTES, start // 8)
         key += zlib.crc32(prompt[start : start + size]).to_bytes(4)[:2]
         start += size
     return key

@@ -57,7 +57,7 @@ class Results:
             except Timeout:
                 raise InvalidInput(f"Another batch is writing {self._path}.") from None
             except OSError as error:
-                raise self._failure(error) from None
+                raise self._file_error(error) from None
             self._stack = stack.pop_all()
         return self
 
@@ -65,10 +65,10 @@ class Results:
         with self._stack:
             os.fsync(self._file.fileno())
 
-    def answer(self, request: Request, status: int, request_id: str, body: bytes) -> None:
+    def write_response(self, request: Request, status: int, request_id: str, body: bytes) -> None:
         self._write(request, _Response(status, request_id, msgspec.Raw(body)), None)
 
-    def refuse(self, request: Request) -> None:
+    def write_invalid(self, request: Request) -> None:
         error: dict[str, str | int] = {
             "code": "invalid_request",
             "message": request.problem or "",
@@ -89,13 +89,13 @@ class Results:
         except OSError as problem:
             with suppress(OSError):
                 self._file.truncate(self._size)
-            raise self._failure(problem) from None
+            raise self._file_error(problem) from None
         self._size = self._file.tell()
         self.count += 1
         self.failures += result.failed
 
     def _resume(self) -> None:
-        foreign = InvalidInput(
+        mismatch = InvalidInput(
             f"{self._path} is not the output of {self._source.path} as that now is. "
             "Choose another output."
         )
@@ -109,17 +109,17 @@ class Results:
                     try:
                         result = msgspec.json.decode(line, type=_Result)
                     except ValueError:
-                        raise foreign from None
+                        raise mismatch from None
                     found = re.fullmatch(
                         rf"batch_req_{self._source.digest}_(\d{{1,15}})", result.id
                     )
                     if not found or not self._source.mark_done(int(found[1])):
-                        raise foreign
+                        raise mismatch
                     self.count += 1
                     self.failures += result.failed
                 self._size += len(line)
 
-    def _failure(self, error: OSError) -> CortexliteError:
+    def _file_error(self, error: OSError) -> CortexliteError:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return NoSpace(
                 f"The disk is full: {self._path} could not be written. "

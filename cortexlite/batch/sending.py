@@ -12,7 +12,7 @@ from cortexlite.ipc.errors import CortexliteError, Unavailable
 from cortexlite.local_http import PLAIN_HTTP
 
 _IN_FLIGHT = 64  # as many sequences as a model decodes at once
-_TRIES = 6  # while the server is unavailable
+_MAX_UNAVAILABLE = 6  # while the server is unavailable
 
 
 class _Usage(msgspec.Struct):
@@ -36,14 +36,16 @@ async def send_all(
 
     def record(request: Request, reply: httpx2.Response) -> None:
         usage = msgspec.json.decode(reply.content, type=_Body).usage
-        results.answer(request, reply.status_code, reply.headers["x-request-id"], reply.content)
+        results.write_response(
+            request, reply.status_code, reply.headers["x-request-id"], reply.content
+        )
         advance(usage.total_tokens if usage else 0)
 
     async def send() -> None:
         async with connect() as client:
             while not suspects and (request := next(requests, None)):
                 if request.problem:
-                    results.refuse(request)
+                    results.write_invalid(request)
                     advance(0)
                 elif (reply := await _post(client, request.url, request.body)).status_code == 500:
                     suspects.append(request)
@@ -68,25 +70,25 @@ async def _post_alone(client: httpx2.AsyncClient, request: Request) -> httpx2.Re
     if (reply := await _post(client, request.url, request.body)).status_code == 500:
         model = msgspec.json.encode({"model": msgspec.json.decode(request.body)["model"]})
         if (loading := await _post(client, "/v1/models/start", model)).is_error:
-            raise _stopped(loading)
+            raise _stop_error(loading)
     return reply
 
 
 async def _post(client: httpx2.AsyncClient, url: str, body: bytes) -> httpx2.Response:
     """What may pass is never written as a result, so that running again tries it again."""
-    refusals = 0
+    unavailable = 0
     while True:
         try:
             reply = await client.post(url, content=body)
         except httpx2.TransportError:
             raise Unavailable("The server has stopped. Run the same command to go on.") from None
-        refusals += reply.status_code == 503
-        if reply.status_code in (401, 403, 507) or refusals == _TRIES:
-            raise _stopped(reply)
+        unavailable += reply.status_code == 503
+        if reply.status_code in (401, 403, 507) or unavailable == _MAX_UNAVAILABLE:
+            raise _stop_error(reply)
         if reply.status_code not in (429, 503):
             return reply
         await asyncio.sleep(int(reply.headers["retry-after"]))
 
 
-def _stopped(reply: httpx2.Response) -> Unavailable:
+def _stop_error(reply: httpx2.Response) -> Unavailable:
     return Unavailable(f"{reply.json()['error']['message']} Run the same command to go on.")

@@ -50,7 +50,7 @@ class Target(NamedTuple):
         ]
 
     @property
-    def reply(self) -> int:
+    def max_output(self) -> int:
         return self.context // 4
 
 
@@ -70,18 +70,18 @@ def connect(
         cards = remote.call("models")["data"]
     except NoServer as error:
         print(f"{error.message} These settings are for its defaults.", file=sys.stderr)
-        cards = _installed()
-    card = _choose([card for card in cards if "chat" in card["capabilities"]], model)
+        cards = _installed_cards()
+    card = _choose_model([card for card in cards if "chat" in card["capabilities"]], model)
     target = Target(remote.url, api_key or "none", card["id"], card["context_length"])
-    where, settings = _PROGRAMS[program]
+    instructions, settings = _PROGRAMS[program]
     if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
         warning = f"A context of {target.context} tokens is too small for {program}'s own prompt."
-        where = f"{warning}\n{where}"
-    print(where, file=sys.stderr, flush=True)  # so that stdout can go straight into a file
+        instructions = f"{warning}\n{instructions}"
+    print(instructions, file=sys.stderr, flush=True)  # so that stdout can go straight into a file
     print(printable(settings(target)))
 
 
-def _installed() -> list[dict[str, Any]]:
+def _installed_cards() -> list[dict[str, Any]]:
     from cortexlite.pool.sizing import wanted_context
 
     return [
@@ -91,7 +91,7 @@ def _installed() -> list[dict[str, Any]]:
     ]
 
 
-def _choose(cards: list[dict[str, Any]], name: str | None) -> dict[str, Any]:
+def _choose_model(cards: list[dict[str, Any]], name: str | None) -> dict[str, Any]:
     if not cards:
         raise InvalidInput("There is no chat model. 'cortexlite list --all' shows some to pull.")
     if name is None:
@@ -123,7 +123,7 @@ stream_idle_timeout_ms = 3600000  # on a CPU, a long first prompt takes minutes"
 
 
 def _opencode(target: Target) -> str:
-    limit = {"context": target.context, "output": target.reply}
+    limit = {"context": target.context, "output": target.max_output}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "cortexlite",
@@ -142,7 +142,7 @@ def _claude_code(target: Target) -> str:
         ANTHROPIC_MODEL=target.model,
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": target.model for tier in tiers},
         CLAUDE_CODE_AUTO_COMPACT_WINDOW=target.context,
-        CLAUDE_CODE_MAX_OUTPUT_TOKENS=target.reply,
+        CLAUDE_CODE_MAX_OUTPUT_TOKENS=target.max_output,
     )
 
 
@@ -169,7 +169,7 @@ models:
     capabilities: [tool_use]
     defaultCompletionOptions:
       contextLength: {target.context}
-      maxTokens: {target.reply}"""
+      maxTokens: {target.max_output}"""
 
 
 def _pydantic_ai(target: Target) -> str:

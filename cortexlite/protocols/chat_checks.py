@@ -14,11 +14,11 @@ from cortexlite.ipc.jobs import Chat, Constraint, Generate, Image, Message, Tool
 Schema = dict[str, Any]
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
-_SHAPING = frozenset(
+_SHAPE_KEYWORDS = frozenset(
     {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "properties", "items"}
 )
 # Claude Code opens its system prompt with a line that differs each time, which defeats the cache.
-_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*+;?)+|.*)\s*")
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*+;?)+|.*)\s*")
 
 
 class ToolUse(NamedTuple):
@@ -45,14 +45,14 @@ def function_tool(
     return Tool(name, description or "", schema, bool(strict))
 
 
-def hosted_choice(name: str) -> InvalidInput:
+def hosted_tool_error(name: str) -> InvalidInput:
     return InvalidInput(
         f"'tool_choice' names the hosted tool {name[:100]!r}, and this server runs no tools.",
         "tool_choice",
     )
 
 
-def unseen(kind: str, where: str, *, in_result: bool) -> str:
+def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
     """What stands for a sound or a file. A tool's must not end an agent's loop."""
     if not in_result:
         raise InvalidInput(
@@ -63,7 +63,7 @@ def unseen(kind: str, where: str, *, in_result: bool) -> str:
     return "[An attachment, which this model cannot see.]"
 
 
-def joined(role: Any, parts: list[str | Image]) -> Message:
+def build_message(role: Any, parts: list[str | Image]) -> Message:
     """Texts go on lines of their own, and an image goes just where it stands."""
     message, texts, length = Message(role), [], 0
     for before, part in zip([None, *parts], parts, strict=False):
@@ -80,17 +80,17 @@ def joined(role: Any, parts: list[str | Image]) -> Message:
     return message
 
 
-def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **own: Any) -> Chat:
-    _pair_results(messages)
+def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **fields: Any) -> Chat:
+    _pair_tool_results(messages)
     if messages[0].role == "system":
-        messages[0].content = _BILLING.sub("", messages[0].content)
+        messages[0].content = _BILLING_HEADER.sub("", messages[0].content)
     names = [tool.name for tool in tools]
     if len(names) > limits.TOOLS:
         raise InvalidInput(f"There are more than {limits.TOOLS} tools.", "tools")
     if len(set(names)) < len(names):
         raise InvalidInput(f"Two tools are named '{max(names, key=names.count)}'.", "tools")
     if use.mode == "none":
-        return Chat(messages, **own)
+        return Chat(messages, **fields)
     for name in use.only or ():
         if name not in names:
             raise InvalidInput(
@@ -104,10 +104,10 @@ def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **own: A
             "'tool_choice' requires a call, and there are no tools but hosted ones, if any.",
             "tool_choice",
         )
-    return Chat(messages, tools, names, use.mode == "required", use.parallel, **own)
+    return Chat(messages, tools, names, use.mode == "required", use.parallel, **fields)
 
 
-def with_open_ending(chat: Chat) -> Chat:
+def continue_last_reply(chat: Chat) -> Chat:
     """Anthropic and Ollama go on with a last message that is the assistant's."""
     last = chat.messages[-1]
     if last.role == "assistant" and not last.calls:
@@ -118,14 +118,14 @@ def with_open_ending(chat: Chat) -> Chat:
     return chat
 
 
-def past_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
+def history_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
     """Clients send a call's arguments as JSON text, or as the object itself."""
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
     return ToolCall(call_id or "", name, arguments)
 
 
-def whole_arguments(text: str) -> msgspec.Raw | None:
+def complete_arguments(text: str) -> msgspec.Raw | None:
     """A call's arguments, for a reply that holds them as an object. None if they were cut off."""
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(text, type=msgspec.Raw)
@@ -134,7 +134,7 @@ def whole_arguments(text: str) -> msgspec.Raw | None:
 
 def schema_constraint(schema: Schema, param: str) -> Constraint:
     # An example or a wrapper in a schema's place is a valid schema that allows anything.
-    if schema and _SHAPING.isdisjoint(schema):
+    if schema and _SHAPE_KEYWORDS.isdisjoint(schema):
         raise InvalidInput(
             f"'{param}' is not a JSON Schema with a 'type', or any other keyword that "
             f"gives a shape. It begins with {next(iter(schema))[:50]!r}.",
@@ -150,7 +150,7 @@ def check_schema_size(job: Generate) -> None:
         raise InvalidInput(f"'{param}' is larger than {limits.SCHEMA_BYTES} bytes.", param)
 
 
-def _pair_results(messages: list[Message]) -> None:
+def _pair_tool_results(messages: list[Message]) -> None:
     """Give each call of a turn an id of its own, and each result its call's id and name."""
     names: dict[str, str] = {}
     waiting: dict[tuple[str, str], deque[ToolCall]] = {}

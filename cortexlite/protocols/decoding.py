@@ -23,7 +23,7 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _HIGH))
 
 
-def with_whole_characters(text: bytes) -> bytes:
+def replace_lone_surrogates(text: bytes) -> bytes:
     """JSON with U+FFFD for each lone surrogate, which JavaScript writes when it cuts an emoji."""
     if not _SURROGATE.search(text):
         return text
@@ -32,7 +32,7 @@ def with_whole_characters(text: bytes) -> bytes:
 
 def decode(body: bytes, kind: type[_T]) -> _T:
     _check_shape(body)
-    body = with_whole_characters(body).removeprefix(codecs.BOM_UTF8)
+    body = replace_lone_surrogates(body).removeprefix(codecs.BOM_UTF8)
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
@@ -68,7 +68,7 @@ def _check_shape(body: bytes) -> None:
         raise InvalidInput(f"The body is nested more than {limits.NESTING} levels deep.")
 
 
-def separate(given: str | list[str | int | list[int]], param: str) -> list[str | list[int]]:
+def split_inputs(given: str | list[str | int | list[int]], param: str) -> list[str | list[int]]:
     """A string, strings, token ids or lists of token ids, as one entry for each text."""
     if isinstance(given, str):
         return [given]

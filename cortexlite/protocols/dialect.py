@@ -25,7 +25,7 @@ def status_of(error: errors.CortexliteError) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
-def message_of(error: errors.CortexliteError) -> str:
+def error_message(error: errors.CortexliteError) -> str:
     return error.message.encode(errors="replace").decode()  # a path may not be UTF-8
 
 

@@ -15,7 +15,7 @@ from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
-from cortexlite.protocols.reply import Accumulator, sse, whole_parts
+from cortexlite.protocols.reply import Accumulator, join_deltas, sse
 from cortexlite.protocols.timings import timings
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
@@ -65,7 +65,7 @@ class InfillReply:
 
     def body(self, accumulator: Accumulator) -> object:
         results = [
-            self._result(accumulator, end, whole_parts(accumulator.deltas(index))[0])
+            self._result(accumulator, end, join_deltas(accumulator.deltas(index))[0])
             for index, end in sorted(accumulator.finished.items())
         ]
         return results if len(results) > 1 else results[0]

@@ -13,7 +13,7 @@ from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.ipc.events import Delta, Echo, Event, Finished, PromptScores, Started, Vector
 
 _T = TypeVar("_T")
-_ENTRY_BYTES = 64  # of a token with its log-probability
+_LOGPROB_BYTES = 64  # of a token with its log-probability
 
 
 class Reply(Protocol):
@@ -37,7 +37,7 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def encoded(value: _T) -> _T:
+def pre_encoded(value: _T) -> _T:
     """A part of a large reply, as its JSON. Encoding the whole at once would hold the GIL, and
     keeping its objects would make each garbage collection long."""
     return cast("_T", msgspec.Raw(msgspec.json.encode(value)))
@@ -48,9 +48,11 @@ def size_of(event: Event) -> int:
     if isinstance(event, Vector):
         return 5 * len(event.data)
     if isinstance(event, PromptScores):
-        return _ENTRY_BYTES * sum(map(len, event.positions))
+        return _LOGPROB_BYTES * sum(map(len, event.positions))
     if isinstance(event, Delta | Echo):
-        return len(event.text) + _ENTRY_BYTES * sum(1 + len(token.top) for token in event.logprobs)
+        return len(event.text) + _LOGPROB_BYTES * sum(
+            1 + len(token.top) for token in event.logprobs
+        )
     return 0
 
 
@@ -59,7 +61,7 @@ def sse(data: object, name: str = "") -> bytes:
     return head + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-def whole_parts(deltas: list[Delta]) -> tuple[str, str, list[tuple[str, str]]]:
+def join_deltas(deltas: list[Delta]) -> tuple[str, str, list[tuple[str, str]]]:
     """A choice's content, its reasoning, and each call's name and arguments."""
     calls: list[tuple[str, list[str]]] = []
     for delta in deltas:
@@ -83,7 +85,7 @@ class Accumulator:
         self.load_seconds = self.prefill_seconds = self.decode_seconds = self.total_seconds = 0.0
         self.finished: dict[int, Finished] = {}
         self.others: list[Event] = []
-        self.size = self._listed = 0
+        self.size = self._logprob_count = 0
         self._runs: dict[int, list[tuple[Delta, list[str]]]] = defaultdict(list)
         self._per_prompt = choices_per_prompt
         self._keep_text = keep_text
@@ -111,8 +113,8 @@ class Accumulator:
         elif not isinstance(event, Delta):
             self.others.append(event)
         else:
-            self._listed += sum(1 + len(token.top) for token in event.logprobs)
-            if self._listed > limits.LISTED:
+            self._logprob_count += sum(1 + len(token.top) for token in event.logprobs)
+            if self._logprob_count > limits.LISTED:
                 raise InvalidInput(
                     f"The reply would list more than {limits.LISTED} tokens and alternatives. "
                     "Stream it, or lower 'n', 'max_tokens' or 'logprobs'.",

@@ -64,20 +64,20 @@ class _History:
         return line
 
 
-def converse(conversation: ChatSession) -> None:
+def converse(session: ChatSession) -> None:
     history = _History()
     say("Send a message, or /? for help.")
     while True:
         try:
-            text, literal = _read(history)
-            first = "".join(text.split(maxsplit=1)[:1])
-            if first in ("/bye", "/exit", "/quit") and not literal:
+            text, quoted = _read_input(history)
+            command = "".join(text.split(maxsplit=1)[:1])
+            if command in ("/bye", "/exit", "/quit") and not quoted:
                 return
-            paths = image_paths(text) if conversation.client.sees else {}
-            if text.startswith("/") and not literal and not text.startswith(tuple(paths)):
-                _obey(conversation, history, first, text[len(first) :].strip())
+            paths = image_paths(text) if session.client.sees else {}
+            if text.startswith("/") and not quoted and not text.startswith(tuple(paths)):
+                _run_command(session, history, command, text[len(command) :].strip())
             elif text:
-                conversation.ask(text)
+                session.ask(text)
         except KeyboardInterrupt:
             print()
         except EOFError:
@@ -86,7 +86,7 @@ def converse(conversation: ChatSession) -> None:
             say(f"Error: {error.message}")
 
 
-def _read(history: _History) -> tuple[str, bool]:
+def _read_input(history: _History) -> tuple[str, bool]:
     """A message or a command, and whether it was in quotes."""
     text = history.read(">>> ").strip()
     head, quotes, text = text.partition(_QUOTES)
@@ -97,19 +97,19 @@ def _read(history: _History) -> tuple[str, bool]:
     return head + text.rstrip().removesuffix(_QUOTES).strip("\n"), not head
 
 
-def _obey(conversation: ChatSession, history: _History, command: str, rest: str) -> None:
-    client = conversation.client
+def _run_command(session: ChatSession, history: _History, command: str, rest: str) -> None:
+    client = session.client
     if command in ("/?", "/help") or (command in ("/set", "/show") and not rest):
         say(_HELP)
     elif command == "/clear":
-        conversation.turns = []
+        session.turns = []
         say("Cleared the chat.")
     elif command == "/set":
         what, *value = rest.split(maxsplit=1)
-        _set(conversation, history, what, "".join(value))
+        _set(session, history, what, "".join(value))
         say(f"Set {what}.")
     elif command == "/show":
-        _show(conversation, rest)
+        _show(session, rest)
     elif command in ("/save", "/load") and not rest:
         raise InvalidInput(f"Give a name: {command} NAME.")
     elif command == "/save":
@@ -117,17 +117,17 @@ def _obey(conversation: ChatSession, history: _History, command: str, rest: str)
         chat = saved_chats.SavedChat(
             saved_chats.VERSION,
             model,
-            conversation.system,
-            conversation.settings,
-            conversation.turns,
+            session.system,
+            session.settings,
+            session.turns,
         )
         say(f"Saved to {saved_chats.save(rest, chat)}")
     elif command == "/load":
         saved = saved_chats.load(rest) or saved_chats.SavedChat(saved_chats.VERSION, rest)
         if saved.model != client.given:
             client.open(saved.model)
-        conversation.system, conversation.settings = saved.system, saved.settings
-        conversation.turns = saved.messages
+        session.system, session.settings = saved.system, saved.settings
+        session.turns = saved.messages
         say(f"Loaded {client.name}, with {len(saved.messages)} messages.")
     else:
         near = did_you_mean(command, ["/set", "/show", "/save", "/load", "/clear", "/bye", "/help"])
@@ -137,12 +137,12 @@ def _obey(conversation: ChatSession, history: _History, command: str, rest: str)
         )
 
 
-def _set(conversation: ChatSession, history: _History, what: str, value: str) -> None:
-    settings = conversation.settings
+def _set(session: ChatSession, history: _History, what: str, value: str) -> None:
+    settings = session.settings
     if what == "system":
-        conversation.system = value or None
+        session.system = value or None
     elif what == "parameter":
-        _set_parameter(conversation, value)
+        _set_parameter(session, value)
     elif what == "format":
         settings["response_format"] = output_schema(value)
     elif what == "noformat":
@@ -150,14 +150,14 @@ def _set(conversation: ChatSession, history: _History, what: str, value: str) ->
     elif what in ("think", "nothink") and value in ("", "low", "medium", "high"):
         settings["reasoning_effort"] = value or ("medium" if what == "think" else "none")
     elif what in ("verbose", "quiet"):
-        conversation.verbose = what == "verbose"
+        session.verbose = what == "verbose"
     elif what in ("history", "nohistory"):
         history.on = what == "history"
     else:
         raise InvalidInput(f"'{what} {value}".rstrip() + "' cannot be set. /? lists what can.")
 
 
-def _set_parameter(conversation: ChatSession, given: str) -> None:
+def _set_parameter(session: ChatSession, given: str) -> None:
     try:
         name, *values = shlex.split(given.replace("\\", "\\\\").replace("\\\\n", "\n"))
         name = "max_tokens" if name == "num_predict" else name
@@ -169,9 +169,9 @@ def _set_parameter(conversation: ChatSession, given: str) -> None:
         names = ", ".join(_Parameters.__struct_fields__).replace("max_tokens", "num_predict")
         raise InvalidInput(f"{error}. Give NAME VALUE, with one of: {names}.") from None
     if name != "num_ctx":
-        conversation.settings[name] = getattr(parsed, name)
+        session.settings[name] = getattr(parsed, name)
         return
-    client = conversation.client
+    client = session.client
     before, client.flags = client.flags, client.flags | {"context": f"--context={parsed.num_ctx}"}
     try:
         client.open(client.given)
@@ -180,12 +180,12 @@ def _set_parameter(conversation: ChatSession, given: str) -> None:
         raise
 
 
-def _show(conversation: ChatSession, what: str) -> None:
-    shown = conversation.client.call("/api/show", {})
+def _show(session: ChatSession, what: str) -> None:
+    shown = session.client.call("/api/show", {})
     if what == "info":
         details = shown["details"]
         rows = [
-            ("model", conversation.client.name),
+            ("model", session.client.name),
             ("architecture", details["family"]),
             ("parameters", details["parameter_size"]),
             ("quantisation", details["quantization_level"]),
@@ -195,10 +195,10 @@ def _show(conversation: ChatSession, what: str) -> None:
         print_table(rows)
     elif what == "parameters":
         values = dict(line.split(maxsplit=1) for line in shown["parameters"].splitlines())
-        values |= {name: json.dumps(value) for name, value in conversation.settings.items()}
+        values |= {name: json.dumps(value) for name, value in session.settings.items()}
         print_table(list(values.items()))
     elif what in ("system", "template", "license"):
-        text = (what == "system" and conversation.system) or shown[what]
+        text = (what == "system" and session.system) or shown[what]
         print(printable(text or f"There is no {what}."))
     else:
         raise InvalidInput("/show takes info, system, parameters, template or license.")

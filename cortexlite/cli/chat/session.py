@@ -16,9 +16,13 @@ from cortexlite.ipc.errors import InvalidInput
 Message = dict[str, Any]
 
 # As typed, or as a terminal spells a file that is dropped on it.
-_ENDING = r"{1,999}\.(?:png|jpe?g|webp|gif)"
-_SPELLINGS = rf"'([^'\n]{_ENDING})'", rf'"([^"\n]{_ENDING})"', rf"(?<!\S)((?:\\ |\S){_ENDING})\b"
-_IMAGE = re.compile("|".join(_SPELLINGS), re.IGNORECASE)
+_IMAGE_SUFFIX = r"{1,999}\.(?:png|jpe?g|webp|gif)"
+_SPELLINGS = (
+    rf"'([^'\n]{_IMAGE_SUFFIX})'",
+    rf'"([^"\n]{_IMAGE_SUFFIX})"',
+    rf"(?<!\S)((?:\\ |\S){_IMAGE_SUFFIX})\b",
+)
+_IMAGE_PATH = re.compile("|".join(_SPELLINGS), re.IGNORECASE)
 _SPEEDS = (
     "Prompt: {prompt_n} tokens at {prompt_per_second:.1f} tokens/s, and {cache_n} cached. "
     "Reply: {predicted_n} tokens at {predicted_per_second:.1f} tokens/s."
@@ -40,7 +44,7 @@ def output_schema(given: str) -> dict[str, Any]:
 def image_paths(text: str) -> dict[str, Path]:
     """The image files that a text names, by their spelling in it."""
     found: dict[str, Path] = {}
-    for match in _IMAGE.finditer(text):
+    for match in _IMAGE_PATH.finditer(text):
         with suppress(OSError, RuntimeError):
             path = Path(match[1] or match[2] or match[3].replace("\\ ", " ")).expanduser()
             found |= {match[0]: path} if path.is_file() else {}
@@ -75,7 +79,7 @@ class ChatSession:
         text, images, self._images = "\n\n".join(filter(None, [typed, piped])), self._images, []
         content = [*images, {"type": "text", "text": text}] if images else text
         question = {"role": "user", "content": content}
-        turns = self._fitting(question)
+        turns = self._turns_that_fit(question)
         pieces: list[str] = []
         try:
             self._print_reply(self._messages([*turns, question]), pieces)
@@ -86,7 +90,7 @@ class ChatSession:
     def _messages(self, turns: list[Message]) -> list[Message]:
         return [{"role": "system", "content": self.system}] * bool(self.system) + turns
 
-    def _fitting(self, question: Message) -> list[Message]:
+    def _turns_that_fit(self, question: Message) -> list[Message]:
         """The turns, without the oldest if they leave a reply too little room."""
         turns, share = self.turns, 7 / 8
         while turns:
@@ -104,12 +108,12 @@ class ChatSession:
     def _print_reply(self, messages: list[Message], pieces: list[str]) -> None:
         """Reasoning goes to stderr."""
         body = {"messages": messages, "timings_per_token": True}
-        thinking, ending = False, None
+        thinking, finish_reason = False, None
         timings: dict[str, float] = {}
         try:
             for chunk in self.client.stream(self.settings | body):
                 (choice,) = chunk["choices"]
-                ending, timings = choice["finish_reason"], chunk.get("timings", timings)
+                finish_reason, timings = choice["finish_reason"], chunk.get("timings", timings)
                 if thought := choice["delta"].get("reasoning_content"):
                     thinking = True
                     typer.secho(printable(thought), dim=True, nl=False, err=True)
@@ -122,7 +126,7 @@ class ChatSession:
         finally:
             if pieces:
                 print(flush=True)
-        if ending == "length":
+        if finish_reason == "length":
             count = timings["predicted_n"]
             say(f"The reply was cut after {count} tokens, by its limit or a full context.")
         if self.verbose:

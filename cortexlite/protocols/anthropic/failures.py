@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
-from cortexlite.protocols.dialect import Dialect, message_of, status_of
+from cortexlite.protocols.dialect import Dialect, error_message, status_of
 from cortexlite.protocols.reply import sse
 
-_KINDS = {
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -26,12 +26,12 @@ class AnthropicError(Struct, tag="error"):
     error: AnthropicErrorDetail
 
 
-def describe(error: CortexliteError) -> AnthropicError:
+def error_body(error: CortexliteError) -> AnthropicError:
     status = status_of(error)
-    kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return AnthropicError(AnthropicErrorDetail(kind, message_of(error)))
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return AnthropicError(AnthropicErrorDetail(kind, error_message(error)))
 
 
 ANTHROPIC = Dialect(
-    AnthropicError, describe, keep_alive=sse({"type": "ping"}, "ping"), id_header="request-id"
+    AnthropicError, error_body, keep_alive=sse({"type": "ping"}, "ping"), id_header="request-id"
 )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
 from cortexlite.protocols.anthropic.failures import ANTHROPIC
-from cortexlite.protocols.chat_checks import whole_arguments
+from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.reply import Accumulator, new_id, sse
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
@@ -65,19 +65,19 @@ class MessagesReply:
         self._max_tokens = max_tokens
         self._prompt_tokens = 0
         self._index = -1
-        self._open: Part | None = None
+        self._open_part: Part | None = None
 
     def body(self, accumulator: Accumulator) -> AnthropicMessage:
         blocks: list[ReplyBlock] = []
         for delta in accumulator.deltas(0):
             if delta.part == "arguments":
                 assert isinstance(blocks[-1], ToolUseBlock)
-                blocks[-1].input = whole_arguments(delta.text) or {}
+                blocks[-1].input = complete_arguments(delta.text) or {}
             else:
                 blocks.append(_block(delta.part, delta.text))
         end = accumulator.finished[0]
         return AnthropicMessage(
-            self._id, self._model, blocks, _usage(accumulator), self._reason(end), end.stop
+            self._id, self._model, blocks, _usage(accumulator), self._stop_reason(end), end.stop
         )
 
     def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
@@ -92,9 +92,9 @@ class MessagesReply:
             )
         if not isinstance(event, Delta):
             return
-        if event.part not in (self._open, "arguments") or event.part == "call":
-            yield from self._close()
-            self._open, self._index = event.part, self._index + 1
+        if event.part not in (self._open_part, "arguments") or event.part == "call":
+            yield from self._close_block()
+            self._open_part, self._index = event.part, self._index + 1
             block = _block(event.part, event.text if event.part == "call" else "")
             if isinstance(block, ThinkingBlock):
                 block.signature = ""
@@ -103,25 +103,25 @@ class MessagesReply:
             yield self._delta(*_DELTAS[event.part], event.text)
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
-        yield from self._close()
+        yield from self._close_block()
         end = accumulator.finished[0]
-        delta = {"stop_reason": self._reason(end), "stop_sequence": end.stop}
+        delta = {"stop_reason": self._stop_reason(end), "stop_sequence": end.stop}
         yield _event("message_delta", delta=delta, usage=_usage(accumulator))
         yield _event("message_stop")
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
         yield ANTHROPIC.failure(error)
 
-    def _close(self) -> Iterator[bytes]:
-        if self._open == "reasoning":
+    def _close_block(self) -> Iterator[bytes]:
+        if self._open_part == "reasoning":
             yield self._delta("signature_delta", "signature", _SIGNATURE)
-        if self._open:
+        if self._open_part:
             yield _event("content_block_stop", index=self._index)
 
     def _delta(self, kind: str, field: str, text: str) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, field: text})
 
-    def _reason(self, end: Finished) -> str:
+    def _stop_reason(self, end: Finished) -> str:
         if end.stop is not None:
             return "stop_sequence"
         if end.reason == "length":

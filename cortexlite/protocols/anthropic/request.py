@@ -11,18 +11,18 @@ from cortexlite.ipc.jobs import Chat, Fraction, Generate, Image, Message, Sampli
 from cortexlite.protocols.chat_checks import (
     Schema,
     ToolUse,
+    attachment_placeholder,
+    build_message,
+    continue_last_reply,
     function_tool,
-    hosted_choice,
-    joined,
+    history_call,
+    hosted_tool_error,
     make_chat,
-    past_call,
     schema_constraint,
-    unseen,
-    with_open_ending,
 )
 
 # What only Anthropic's servers can read, or what the tools that they run leave in a history.
-_SKIPPED = ("redacted_thinking", "_tool_use", "_tool_result")
+_SKIPPED_TYPE_SUFFIXES = ("redacted_thinking", "_tool_use", "_tool_result")
 
 
 class Source(Struct):
@@ -95,7 +95,7 @@ class CountRequest(Struct, kw_only=True):
     output_format: SchemaFormat | None = None
 
     def to_chat(self) -> Chat:
-        messages = [joined("system", _parts(self.system, "system"))] if self.system else []
+        messages = [build_message("system", _parts(self.system, "system"))] if self.system else []
         for index, turn in enumerate(self.messages):
             messages += _messages(turn, f"messages[{index}].content")
         tools = [
@@ -106,15 +106,15 @@ class CountRequest(Struct, kw_only=True):
         effort = "none"
         if self.thinking and self.thinking.type != "disabled":
             effort = (self.output_config or OutputConfig()).effort or "medium"
-        return with_open_ending(make_chat(messages, tools, self._use(), effort=effort))
+        return continue_last_reply(make_chat(messages, tools, self._tool_use(), effort=effort))
 
-    def _use(self) -> ToolUse:
+    def _tool_use(self) -> ToolUse:
         choice = self.tool_choice or ToolSelection("auto")
         if choice.type != "tool":
             mode = "required" if choice.type == "any" else choice.type
             return ToolUse(mode, None, not choice.disable_parallel_tool_use)
         if any(tool.hosted and tool.name == choice.name for tool in self.tools or []):
-            raise hosted_choice(choice.name or "")
+            raise hosted_tool_error(choice.name or "")
         return ToolUse("required", [choice.name or ""], False)
 
 
@@ -153,22 +153,24 @@ def _messages(turn: Turn, where: str) -> Iterator[Message]:
         at = f"{where}[{index}]"
         if block.type == "tool_result":
             results += 1
-            own = _parts(block.content, f"{at}.content", in_result=True)
+            result_parts = _parts(block.content, f"{at}.content", in_result=True)
             if block.is_error:
-                opening = own.pop(0) if own and isinstance(own[0], str) else ""
-                own.insert(0, f"Error: {opening}")
-            result = joined("tool", own)
+                opening = (
+                    result_parts.pop(0) if result_parts and isinstance(result_parts[0], str) else ""
+                )
+                result_parts.insert(0, f"Error: {opening}")
+            result = build_message("tool", result_parts)
             result.call_id = block.tool_use_id or ""
             yield result
         elif block.type == "tool_use":
             if turn.role != "assistant" or not block.name:
                 raise InvalidInput(f"'{at}' needs a name, and the assistant's role.", at)
-            calls.append(past_call(block.id, block.name, block.input))
+            calls.append(history_call(block.id, block.name, block.input))
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
-        elif not block.type.endswith(_SKIPPED):
+        elif not block.type.endswith(_SKIPPED_TYPE_SUFFIXES):
             parts += _block_parts(block, at, in_result=False)
-    message = joined(turn.role, parts)
+    message = build_message(turn.role, parts)
     message.calls, message.reasoning = calls, "\n".join(thoughts)
     if parts or calls or not results:
         yield message
@@ -203,5 +205,5 @@ def _block_parts(block: Block, where: str, *, in_result: bool) -> list[str | Ima
             source.data or source.content, f"{where}.source.content", in_result=in_result
         )
     else:
-        return [unseen(block.type, where, in_result=in_result)]
+        return [attachment_placeholder(block.type, where, in_result=in_result)]
     return [block.title, *parts] if block.title else parts

@@ -4,20 +4,22 @@ import msgspec
 from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
-from cortexlite.protocols.dialect import Dialect, message_of
+from cortexlite.protocols.dialect import Dialect, error_message
 
 
 class OllamaError(Struct):
     error: str
 
 
-def describe(error: CortexliteError) -> OllamaError:
+def error_body(error: CortexliteError) -> OllamaError:
     # Its clients look for these words.
-    return OllamaError("model not found: " * (error.code == "model_not_found") + message_of(error))
+    return OllamaError(
+        "model not found: " * (error.code == "model_not_found") + error_message(error)
+    )
 
 
 def line(data: object, name: str = "") -> bytes:
     return msgspec.json.encode(data) + b"\n"
 
 
-OLLAMA = Dialect(OllamaError, describe, "application/x-ndjson", line, keep_alive=b"")
+OLLAMA = Dialect(OllamaError, error_body, "application/x-ndjson", line, keep_alive=b"")

@@ -15,7 +15,7 @@ from cortexlite.protocols.ollama.failures import line
 VERSION = "0.24.0"
 """Of the Ollama whose API this follows. Clients choose features by it."""
 
-_FOR_EVER = 200 * 365 * 86400  # seconds
+_MAX_EXPIRY_SECONDS = 200 * 365 * 86400  # seconds
 
 
 class NamedModel(Struct):
@@ -86,25 +86,25 @@ def installed(model: Model) -> InstalledTag:
 
 
 def running(model: Model, memory: int, on_gpu: int, context: int, seconds: float) -> RunningTag:
-    expires = datetime.now(UTC) + timedelta(seconds=min(seconds, _FOR_EVER))
+    expires = datetime.now(UTC) + timedelta(seconds=min(seconds, _MAX_EXPIRY_SECONDS))
     return RunningTag(*_tag(model, memory), expires, on_gpu, context)
 
 
 def show_response(model: Model, context: int) -> ShowResponse:
-    facts = {
+    metadata = {
         key: value for key, value in model.header.metadata.items() if "chat_template" not in key
     }
     settings = [("num_ctx", context), *model.sampling.given.items()]
     settings += [("stop", stop) for stop in model.entry.stops]
     return ShowResponse(
         _details(model),
-        facts | {"general.parameter_count": model.parameters},
+        metadata | {"general.parameter_count": model.parameters},
         _capabilities(model),
         _modified(model),
         "\n".join(f"{name:<30} {json.dumps(value)}" for name, value in settings),
         model.template,
         model.entry.system or "",
-        str(facts.get("general.license", "")),
+        str(metadata.get("general.license", "")),
     )
 
 
@@ -131,10 +131,10 @@ def _details(model: Model) -> Details:
 
 
 def _capabilities(model: Model) -> list[str]:
-    own = [name for name in model.capabilities if name != "chat"]
-    if "completion" in own:
-        own += ["insert"] * model.header.fills_middle + ["thinking"] * model.thinks
-    return own
+    names = [name for name in model.capabilities if name != "chat"]
+    if "completion" in names:
+        names += ["insert"] * model.header.fills_middle + ["thinking"] * model.thinks
+    return names
 
 
 def _modified(model: Model) -> datetime:

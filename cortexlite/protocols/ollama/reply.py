@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event
-from cortexlite.protocols.chat_checks import whole_arguments
+from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.embeddings import floats, vectors
-from cortexlite.protocols.reply import Accumulator, new_id, whole_parts
+from cortexlite.protocols.reply import Accumulator, join_deltas, new_id
 
 
 class Invocation(Struct):
@@ -58,17 +58,17 @@ class OllamaReply:
     def __init__(self, model: str, *, chat: bool) -> None:
         self._model = model
         self._chat = chat
-        self._numbers = count()
-        self._call: list[Delta] = []  # a call is sent whole
+        self._call_indexes = count()
+        self._pending_call: list[Delta] = []  # a call is sent whole
 
     def empty(self, reason: str) -> Generated:
         """The reply to a request that only loads or unloads."""
-        reply = self._piece([])
+        reply = self._line([])
         reply.done, reply.done_reason = True, reason
         return reply
 
     def body(self, accumulator: Accumulator) -> Generated:
-        reply, end = self._piece(accumulator.deltas(0)), accumulator.finished[0]
+        reply, end = self._line(accumulator.deltas(0)), accumulator.finished[0]
         reply.done, reply.done_reason = True, "length" if end.reason == "length" else "stop"
         reply.context = end.ids
         reply.prompt_eval_count, reply.eval_count = accumulator.prompt_tokens, end.tokens
@@ -84,38 +84,38 @@ class OllamaReply:
         if not isinstance(event, Delta):
             return
         if event.part != "arguments":
-            yield from self._release()
+            yield from self._flush_call()
         if event.part in ("call", "arguments"):
-            self._call.append(event)
+            self._pending_call.append(event)
         else:
-            yield line(self._piece([event]))
+            yield line(self._line([event]))
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
-        yield from self._release()
+        yield from self._flush_call()
         yield line(self.body(accumulator))
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
         yield OLLAMA.failure(error)
 
-    def _release(self) -> Iterator[bytes]:
-        if self._call:
-            yield line(self._piece(self._call))
-            self._call = []
+    def _flush_call(self) -> Iterator[bytes]:
+        if self._pending_call:
+            yield line(self._line(self._pending_call))
+            self._pending_call = []
 
-    def _piece(self, deltas: list[Delta]) -> Generated:
-        content, reasoning, called = whole_parts(deltas)
-        piece = Generated(model=self._model, created_at=datetime.now(UTC), done=False)
-        piece.logprobs = scored_tokens([token for delta in deltas for token in delta.logprobs])
+    def _line(self, deltas: list[Delta]) -> Generated:
+        content, reasoning, named_calls = join_deltas(deltas)
+        reply = Generated(model=self._model, created_at=datetime.now(UTC), done=False)
+        reply.logprobs = scored_tokens([token for delta in deltas for token in delta.logprobs])
         if not self._chat:
-            piece.response, piece.thinking = content, reasoning
-            return piece
+            reply.response, reply.thinking = content, reasoning
+            return reply
         calls = [
-            OllamaCall(new_id("call_"), Invocation(next(self._numbers), name, arguments))
-            for name, text in called
-            if (arguments := whole_arguments(text))
+            OllamaCall(new_id("call_"), Invocation(next(self._call_indexes), name, arguments))
+            for name, text in named_calls
+            if (arguments := complete_arguments(text))
         ]
-        piece.message = OllamaMessage("assistant", content, reasoning, calls)
-        return piece
+        reply.message = OllamaMessage("assistant", content, reasoning, calls)
+        return reply
 
 
 class Embedded(Struct):

@@ -23,18 +23,27 @@ from cortexlite.ipc.jobs import (
 from cortexlite.protocols.chat_checks import (
     Schema,
     ToolUse,
+    build_message,
+    continue_last_reply,
     function_tool,
-    joined,
+    history_call,
     make_chat,
-    past_call,
     schema_constraint,
-    with_open_ending,
 )
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.9)
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)}|$)"
+_UNIT_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "µs": 1e-6,
+    "μs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+}
+_DURATION_PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)}|$)"
 _ROLES: dict[str, Any] = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES["developer"] = "system"
 
@@ -55,11 +64,13 @@ class ModelUse(Struct, kw_only=True):
         """`keep_alive` is seconds, or a duration such as "1h30m". A negative one is for ever."""
         if not isinstance(seconds := self.keep_alive, str):
             return seconds if seconds is None or seconds >= 0 else math.inf
-        if not re.fullmatch(f"[+-]?(?:{_SPAN})+", seconds):
+        if not re.fullmatch(f"[+-]?(?:{_DURATION_PART})+", seconds):
             raise InvalidInput(
                 f"'keep_alive' is {seconds!r}. Give a time such as '10m'.", "keep_alive"
             )
-        total = sum(float(n) * _UNITS[unit or "s"] for n, unit in re.findall(_SPAN, seconds))
+        total = sum(
+            float(n) * _UNIT_SECONDS[unit or "s"] for n, unit in re.findall(_DURATION_PART, seconds)
+        )
         return math.inf if total and seconds.startswith("-") else total
 
 
@@ -78,7 +89,7 @@ class Generation(ModelUse, kw_only=True):
         named = ("medium" if effort else "none") if isinstance(effort, bool) else effort
         return make_chat(messages, tools, ToolUse(), effort=named, truncate=truncate)
 
-    def _job(self, prompt: str | Chat, **own: Any) -> Generate:
+    def _job(self, prompt: str | Chat, **fields: Any) -> Generate:
         options = self.options or Options()
         schema = {"type": "object"} if self.format == "json" else self.format
         limit = options.num_predict
@@ -91,7 +102,7 @@ class Generation(ModelUse, kw_only=True):
             stops=[options.stop] if isinstance(options.stop, str) else options.stop or [],
             constraint=schema_constraint(schema, "format") if isinstance(schema, dict) else None,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
-            **own,
+            **fields,
         )
 
 
@@ -125,7 +136,7 @@ class OllamaTurn(Struct):
             )
         message = _with_images(role, self.content, self.images, f"{where}.images")
         message.calls = [
-            past_call(call.id, call.function.name or "", call.function.arguments)
+            history_call(call.id, call.function.name or "", call.function.arguments)
             for call in self.tool_calls or []
             if call.function and role == "assistant"
         ]
@@ -139,18 +150,20 @@ class OllamaChatRequest(Generation, kw_only=True):
     tools: Annotated[list[OllamaTool], Meta(max_length=limits.TOOLS)] | None = None
     truncate: bool | None = None
 
-    def to_job(self, context: int, truncates: bool | None) -> Generate:
-        """`truncates` is the catalog's setting."""
+    def to_job(self, context: int, catalog_truncate: bool | None) -> Generate:
+        """`catalog_truncate` is the catalog's setting."""
         messages = [turn.to_message(f"messages[{n}]") for n, turn in enumerate(self.messages or [])]
         tools = [
-            function_tool(own.name, own.description, own.parameters, f"tools[{index}]")
+            function_tool(fields.name, fields.description, fields.parameters, f"tools[{index}]")
             for index, tool in enumerate(self.tools or [])
-            if (own := tool.function)
+            if (fields := tool.function)
         ]
         # A client that asked for a larger context counts on it, and must hear when it runs out.
-        wanted = truncates if self.truncate is None else self.truncate
+        wanted = catalog_truncate if self.truncate is None else self.truncate
         truncate = wanted is not False and ((self.options or Options()).num_ctx or 0) <= context
-        return self._job(with_open_ending(self._chat(messages, tools, truncate)), param="messages")
+        return self._job(
+            continue_last_reply(self._chat(messages, tools, truncate)), param="messages"
+        )
 
 
 class GenerateRequest(Generation, kw_only=True):
@@ -200,4 +213,4 @@ class OldEmbedRequest(ModelUse, kw_only=True):
 
 def _with_images(role: str, text: str | None, images: list[str] | None, where: str) -> Message:
     parts: list[str | Image] = [Image(data, f"{where}[{n}]") for n, data in enumerate(images or [])]
-    return joined(role, [*parts, text or ""])
+    return build_message(role, [*parts, text or ""])

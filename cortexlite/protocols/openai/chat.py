@@ -26,8 +26,8 @@ from cortexlite.protocols.openai.options import (
     TopCount,
     token_limit,
 )
-from cortexlite.protocols.openai.tools import CustomInput, ToolChoice, Tools, offers, to_chat
-from cortexlite.protocols.reply import Accumulator, new_id, whole_parts
+from cortexlite.protocols.openai.tools import CustomInput, ToolChoice, Tools, offered_tools, to_chat
+from cortexlite.protocols.reply import Accumulator, join_deltas, new_id
 
 _UNSUPPORTED: dict[str, Any] = {
     "audio": [],
@@ -170,9 +170,11 @@ class ChatReply(ChoicesReply):
         self._n = request.n or 1
         self._wants_logprobs = request.top_count is not None
         self._legacy = request.legacy
-        self._custom = {offer.tool.name for offer in offers(request.tools) if offer.custom}
-        self._calls: Counter[int] = Counter()
-        self._inputs: dict[int, CustomInput | None] = {}  # by choice, of its open call
+        self._custom_tools = {
+            offer.tool.name for offer in offered_tools(request.tools) if offer.custom
+        }
+        self._call_counts: Counter[int] = Counter()
+        self._custom_inputs: dict[int, CustomInput | None] = {}  # by choice, of its open call
 
     def body(self, accumulator: Accumulator) -> Envelope[ChatChoice]:
         choices = []
@@ -181,9 +183,9 @@ class ChatReply(ChoicesReply):
             logprobs = self._logprobs([token for delta in deltas for token in delta.logprobs])
             reason = self._reason(accumulator.finished[index])
             choices.append(ChatChoice(index, self._message(deltas), logprobs, reason))
-        whole = self._whole("chat.completion", choices, accumulator)
-        whole.prompt_logprobs = prompt_logprobs(accumulator).get(0, UNSET)
-        return whole
+        reply = self._with_usage("chat.completion", choices, accumulator)
+        reply.prompt_logprobs = prompt_logprobs(accumulator).get(0, UNSET)
+        return reply
 
     def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield from super().opening(accumulator)
@@ -205,25 +207,27 @@ class ChatReply(ChoicesReply):
         if delta.part == "reasoning":
             return AssistantMessage(reasoning_content=delta.text)
         if delta.part == "call":
-            self._calls[delta.choice] += 1
-            self._inputs[delta.choice] = CustomInput() if delta.text in self._custom else None
+            self._call_counts[delta.choice] += 1
+            self._custom_inputs[delta.choice] = (
+                CustomInput() if delta.text in self._custom_tools else None
+            )
             call = self._call(delta.text, "")
-        elif custom := self._inputs[delta.choice]:
+        elif custom := self._custom_inputs[delta.choice]:
             call = Call(custom=CustomCall(custom.feed(delta.text)))
         else:
             call = Call(FunctionCall(delta.text))
-        call.index = self._calls[delta.choice] - 1
+        call.index = self._call_counts[delta.choice] - 1
         return self._with_calls(AssistantMessage(), [call])
 
     def _message(self, deltas: list[Delta]) -> AssistantMessage:
-        content, reasoning, called = whole_parts(deltas)
-        calls = [self._call(name, arguments) for name, arguments in called]
+        content, reasoning, named_calls = join_deltas(deltas)
+        calls = [self._call(name, arguments) for name, arguments in named_calls]
         text = content or (None if calls else "")
         message = AssistantMessage("assistant", text, None, reasoning or UNSET)
         return self._with_calls(message, calls) if calls else message
 
     def _call(self, name: str, arguments: str) -> Call:
-        if name in self._custom:
+        if name in self._custom_tools:
             return Call(
                 UNSET, CustomCall(CustomInput().feed(arguments), name), new_id("call_"), "custom"
             )

@@ -10,7 +10,7 @@ from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import GenerationOptions
-from cortexlite.protocols.reply import Accumulator, encoded, new_id, sse
+from cortexlite.protocols.reply import Accumulator, new_id, pre_encoded, sse
 from cortexlite.protocols.timings import Timings, timings
 
 _Choice = TypeVar("_Choice")
@@ -72,7 +72,7 @@ def token_text(piece: bytes) -> str:
 
 def scored_tokens(logprobs: list[TokenLogprob]) -> list[ScoredToken]:
     return [
-        encoded(
+        pre_encoded(
             ScoredToken(
                 token_text(token.piece),
                 token.logprob or 0.0,
@@ -91,7 +91,7 @@ def prompt_logprobs(accumulator: Accumulator) -> dict[int, PromptLogprobs]:
 
 
 def _by_id(tokens: list[RankedToken]) -> dict[str, RankedAlternative]:
-    return encoded(
+    return pre_encoded(
         {str(t.token): RankedAlternative(t.logprob, t.rank, token_text(t.piece)) for t in tokens}
     )
 
@@ -114,7 +114,7 @@ class ChoicesReply:
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         if self._wants_usage:
-            yield sse(self._whole(self._chunk_kind, [], accumulator))
+            yield sse(self._with_usage(self._chunk_kind, [], accumulator))
         yield b"data: [DONE]\n\n"
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
@@ -130,7 +130,7 @@ class ChoicesReply:
     def _timings(self, accumulator: Accumulator) -> Timings | UnsetType:
         return timings(accumulator) if self._wants_timings else UNSET
 
-    def _whole(
+    def _with_usage(
         self, kind: str, choices: list[_Choice], accumulator: Accumulator
     ) -> Envelope[_Choice]:
         usage = Usage(

@@ -8,7 +8,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.events import Delta, Echo, Event, Finished, FinishReason, TokenLogprob
 from cortexlite.ipc.jobs import UNLIMITED, Generate
-from cortexlite.protocols.decoding import separate
+from cortexlite.protocols.decoding import split_inputs
 from cortexlite.protocols.openai.chunks import (
     ChoicesReply,
     Envelope,
@@ -23,7 +23,7 @@ from cortexlite.protocols.openai.options import (
     TokenLimit,
     TopCount,
 )
-from cortexlite.protocols.reply import Accumulator, encoded
+from cortexlite.protocols.reply import Accumulator, pre_encoded
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -44,8 +44,8 @@ class CompletionRequest(GenerationOptions, kw_only=True):
     def top_count(self) -> int | None:
         return self.n_probs or None if self.logprobs is None else self.logprobs
 
-    def to_job(self, usual_limit: int | None = None) -> Generate:
-        prompts = separate("" if self.prompt is None else self.prompt, "prompt")
+    def to_job(self, catalog_limit: int | None = None) -> Generate:
+        prompts = split_inputs("" if self.prompt is None else self.prompt, "prompt")
         n = self.n or 1
         sampled = self.best_of or n
         if sampled < n:
@@ -67,7 +67,9 @@ class CompletionRequest(GenerationOptions, kw_only=True):
             prompts,
             self.response_format.constraint("response_format") if self.response_format else None,
             choices=sampled,
-            max_tokens={None: usual_limit or _DEFAULT_MAX_TOKENS, -1: UNLIMITED}.get(limit, limit),
+            max_tokens={None: catalog_limit or _DEFAULT_MAX_TOKENS, -1: UNLIMITED}.get(
+                limit, limit
+            ),
             logprobs=0 if self.top_count is None and sampled > n else self.top_count,
             echo=bool(self.echo),
             suffix=self.suffix,
@@ -110,7 +112,7 @@ class CompletionReply(ChoicesReply):
                 text, logprobs = echo.text + own.text, echo.logprobs + own.logprobs
                 choices.append(self._choice(len(choices), text, logprobs, end.reason))
                 choices[-1].prompt_logprobs = scores.get(first // self._sampled, UNSET)
-        return self._whole("text_completion", choices, accumulator)
+        return self._with_usage("text_completion", choices, accumulator)
 
     def chunks(self, event: Event) -> Iterator[bytes]:
         if isinstance(event, Delta):
@@ -129,13 +131,13 @@ class CompletionReply(ChoicesReply):
             logprobs = CompletionLogprobs(
                 [token_text(token.piece) for token in tokens],
                 [token.logprob for token in tokens],
-                [encoded(_top(token)) for token in tokens],
+                [pre_encoded(_top_logprobs(token)) for token in tokens],
                 [token.offset for token in tokens],
             )
         return CompletionChoice(index, text, logprobs, reason)
 
 
-def _top(token: TokenLogprob) -> dict[str, float] | None:
+def _top_logprobs(token: TokenLogprob) -> dict[str, float] | None:
     """The alternatives by their text. The token itself is always among them."""
     if token.logprob is None:
         return None

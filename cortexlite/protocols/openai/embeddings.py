@@ -10,9 +10,9 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.events import Vector
 from cortexlite.ipc.jobs import Embed
-from cortexlite.protocols.decoding import separate
+from cortexlite.protocols.decoding import split_inputs
 from cortexlite.protocols.openai.options import TokenCount
-from cortexlite.protocols.reply import Accumulator, encoded
+from cortexlite.protocols.reply import Accumulator, pre_encoded
 
 
 class EmbeddingRequest(Struct):
@@ -22,9 +22,9 @@ class EmbeddingRequest(Struct):
     dimensions: TokenCount | None = None
     truncate: bool | None = None
 
-    def to_job(self, foreign_ids: Callable[[list[int]], str] | None = None) -> Embed:
-        """`foreign_ids` turns token ids into text, where they are not the model's own."""
-        inputs = separate(self.input, "input")
+    def to_job(self, decode_foreign_ids: Callable[[list[int]], str] | None = None) -> Embed:
+        """`decode_foreign_ids` turns token ids into text, where they are not the model's own."""
+        inputs = split_inputs(self.input, "input")
         if len(inputs) > limits.INPUTS:
             raise InvalidInput(
                 f"'input' has {len(inputs)} entries, and the limit is {limits.INPUTS}.", "input"
@@ -32,9 +32,9 @@ class EmbeddingRequest(Struct):
         for index, given in enumerate(inputs):
             if given == "":
                 raise InvalidInput(f"'input[{index}]' is empty.", "input")
-            if foreign_ids and isinstance(given, list):
+            if decode_foreign_ids and isinstance(given, list):
                 try:
-                    inputs[index] = foreign_ids(given)
+                    inputs[index] = decode_foreign_ids(given)
                 except (KeyError, OverflowError) as error:
                     raise InvalidInput(
                         f"'input[{index}]' has an id that tiktoken does not know: {error}", "input"
@@ -66,7 +66,7 @@ def vectors(accumulator: Accumulator) -> list[bytes]:
 
 
 def floats(vector: bytes) -> tuple[float, ...]:
-    return encoded(struct.unpack(f"<{len(vector) // 4}f", vector))
+    return pre_encoded(struct.unpack(f"<{len(vector) // 4}f", vector))
 
 
 def embedding_list(

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
-from cortexlite.protocols.dialect import Dialect, message_of, status_of
+from cortexlite.protocols.dialect import Dialect, error_message, status_of
 
-_KINDS = {
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     408: "timeout_error",
@@ -25,10 +25,10 @@ class ErrorReply(Struct):
     error: ErrorDetail
 
 
-def describe(error: CortexliteError) -> ErrorReply:
+def error_body(error: CortexliteError) -> ErrorReply:
     status = status_of(error)
-    kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return ErrorReply(ErrorDetail(message_of(error), kind, error.param, error.code))
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return ErrorReply(ErrorDetail(error_message(error), kind, error.param, error.code))
 
 
-OPENAI = Dialect(ErrorReply, describe)
+OPENAI = Dialect(ErrorReply, error_body)

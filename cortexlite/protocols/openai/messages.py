@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Image, Message, ToolCall
-from cortexlite.protocols.chat_checks import joined, past_call, unseen
+from cortexlite.protocols.chat_checks import attachment_placeholder, build_message, history_call
 from cortexlite.protocols.openai.tools import custom_arguments
 
 Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
@@ -65,9 +65,9 @@ class ChatMessage(Struct):
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
 
 
-def message_of(role: str, content: Content, where: str) -> Message:
+def content_to_message(role: str, content: Content, where: str) -> Message:
     if not isinstance(content, list):
-        return joined(role, [content or ""])
+        return build_message(role, [content or ""])
     parts: list[str | Image] = []
     for index, part in enumerate(content):
         param = f"{where}[{index}]"
@@ -80,12 +80,12 @@ def message_of(role: str, content: Content, where: str) -> Message:
                 raise InvalidInput(f"'{param}' has no image_url. Send a data URL in it.", param)
             parts.append(Image(url if isinstance(url, str) else url.url, param))
         elif part.type not in _THOUGHT_PARTS:
-            parts.append(unseen(part.type, param, in_result=role == "tool"))
-    return joined(role, parts)
+            parts.append(attachment_placeholder(part.type, param, in_result=role == "tool"))
+    return build_message(role, parts)
 
 
 def text_of(content: Content, where: str) -> str:
-    return message_of("assistant", content, where).content
+    return content_to_message("assistant", content, where).content
 
 
 def reasoning_of(content: Content, where: str) -> str:
@@ -100,7 +100,7 @@ def to_messages(given: list[ChatMessage]) -> list[Message]:
 
 def _message(given: ChatMessage, where: str) -> Message:
     content, role = f"{where}.content", given.role
-    message = message_of(_ROLES.get(role, role), given.content, content)
+    message = content_to_message(_ROLES.get(role, role), given.content, content)
     message.name = given.name or ""
     if message.role == "tool":
         message.call_id = given.tool_call_id or ""
@@ -118,7 +118,7 @@ def _message(given: ChatMessage, where: str) -> Message:
 
 def _call(call: PastCall, where: str) -> ToolCall:
     if call.function:
-        return past_call(call.id, call.function.name, call.function.arguments)
+        return history_call(call.id, call.function.name, call.function.arguments)
     if call.custom:
-        return past_call(call.id, call.custom.name, custom_arguments(call.custom.input))
+        return history_call(call.id, call.custom.name, custom_arguments(call.custom.input))
     raise InvalidInput(f"'{where}.function' is missing.", f"{where}.function")

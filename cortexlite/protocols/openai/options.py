@@ -96,13 +96,13 @@ class GenerationOptions(Sampling, kw_only=True):
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
-    def job(self, prompts: list[Any], constraint: Constraint | None, **own: Any) -> Generate:
+    def job(self, prompts: list[Any], constraint: Constraint | None, **fields: Any) -> Generate:
         refuse_unsupported(self, _UNSUPPORTED)
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidInput("'prompt_logprobs' cannot be streamed.", "prompt_logprobs")
-        if own.get("max_tokens") is not None and (self.min_tokens or 0) > own["max_tokens"]:
+        if (limit := fields.get("max_tokens")) is not None and (self.min_tokens or 0) > limit:
             raise InvalidInput(
-                f"'min_tokens' is {self.min_tokens}, and the reply may have {own['max_tokens']}.",
+                f"'min_tokens' is {self.min_tokens}, and the reply may have {limit}.",
                 "min_tokens",
             )
         return Generate(
@@ -117,10 +117,10 @@ class GenerationOptions(Sampling, kw_only=True):
             logit_bias=self.logit_bias or {},
             ignore_eos=bool(self.ignore_eos),
             constraint=self._constraint(constraint),
-            **own,
+            **fields,
         )
 
-    def _constraint(self, own: Constraint | None) -> Constraint | None:
+    def _constraint(self, fields: Constraint | None) -> Constraint | None:
         nested = self.structured_outputs or StructuredOutputs()
         refuse_unsupported(nested, {"structural_tag": [], "whitespace_pattern": []})
         offered = [
@@ -138,7 +138,7 @@ class GenerationOptions(Sampling, kw_only=True):
             Constraint("grammar", self.grammar or None, "grammar"),
             Constraint("json", self.json_schema, "json_schema"),
         ]
-        given = [found for found in (own, *offered) if found and found.value is not None]
+        given = [found for found in (fields, *offered) if found and found.value is not None]
         if len(given) > 1:
             first, second = given[0].param, given[1].param
             raise InvalidInput(f"'{first}' and '{second}' both constrain the output.", second)

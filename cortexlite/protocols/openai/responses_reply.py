@@ -10,9 +10,9 @@ from msgspec import UNSET, Struct, UnsetType
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
-from cortexlite.protocols.openai.failures import describe
+from cortexlite.protocols.openai.failures import error_body
 from cortexlite.protocols.openai.responses_request import ResponseRequest
-from cortexlite.protocols.openai.tools import ChosenTool, CustomInput, ToolSpec, offers
+from cortexlite.protocols.openai.tools import ChosenTool, CustomInput, ToolSpec, offered_tools
 from cortexlite.protocols.reply import Accumulator, new_id, sse
 
 
@@ -110,21 +110,21 @@ def response_of_item(item_id: str) -> str:
 
 class ResponseReply:
     def __init__(self, request: ResponseRequest, model: str, *, store: bool) -> None:
-        self.response = _blank(request, model, store)
-        self._numbers = count()
-        self._offers = {offer.tool.name: offer for offer in offers(request.tools)}
-        self._open: AnyItem | None = None
-        self._input = CustomInput()
+        self.response = _new_response(request, model, store)
+        self._sequence_numbers = count()
+        self._tools_by_name = {offer.tool.name: offer for offer in offered_tools(request.tools)}
+        self._current: AnyItem | None = None
+        self._custom_input = CustomInput()
         self._pieces: list[str] = []
         self._logprobs: list[ScoredToken] = []
-        self._ending: list[bytes] | None = None
+        self._final_events: list[bytes] | None = None
 
     def body(self, accumulator: Accumulator) -> Response:
         """The finished response. A blocking request builds it through the stream's own steps."""
-        if self._ending is None:
+        if self._final_events is None:
             for delta in accumulator.deltas(0):
                 list(self.chunks(delta))
-            self._ending = list(self._finish(accumulator))
+            self._final_events = list(self._finish(accumulator))
         return self.response
 
     def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
@@ -135,13 +135,13 @@ class ResponseReply:
         if not isinstance(event, Delta):
             return
         kind = {"content": MessageItem, "reasoning": ReasoningItem}.get(event.part, CallItem)
-        if event.part == "call" or not isinstance(self._open, kind):
+        if event.part == "call" or not isinstance(self._current, kind):
             yield from self._close_item("completed")
             yield from self._open_item(event)
         if event.part == "call":
             return
-        if isinstance(self._open, CustomCallItem):
-            if text := self._input.feed(event.text):
+        if isinstance(self._current, CustomCallItem):
+            if text := self._custom_input.feed(event.text):
                 self._pieces.append(text)
                 yield self._item_event("custom_tool_call_input.delta", delta=text)
             return
@@ -156,14 +156,19 @@ class ResponseReply:
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         self.body(accumulator)
-        yield from self._ending or ()
+        yield from self._final_events or ()
         yield self._event(self.response.status, response=self.response)
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
-        detail = describe(error).error
+        detail = error_body(error).error
         fields = {"code": detail.code, "message": detail.message, "param": detail.param}
         # The SDK raises only for an event that has an `error` member.
-        event = {"type": "error", "sequence_number": next(self._numbers), **fields, "error": detail}
+        event = {
+            "type": "error",
+            "sequence_number": next(self._sequence_numbers),
+            **fields,
+            "error": detail,
+        }
         yield sse(event, "error")
 
     def _finish(self, accumulator: Accumulator) -> Iterator[bytes]:
@@ -186,25 +191,25 @@ class ResponseReply:
     def _open_item(self, first: Delta) -> Iterator[bytes]:
         suffix = f"{self.response.id.removeprefix('resp_')}_{len(self.response.output)}"
         if first.part == "content":
-            self._open = MessageItem(f"msg_{suffix}")
+            self._current = MessageItem(f"msg_{suffix}")
         elif first.part == "reasoning":
-            self._open = ReasoningItem(f"rs_{suffix}")
+            self._current = ReasoningItem(f"rs_{suffix}")
         else:
-            offer, self._input = self._offers[first.text], CustomInput()
+            offer, self._custom_input = self._tools_by_name[first.text], CustomInput()
             kind, prefix = (CustomCallItem, "ctc") if offer.custom else (FunctionCallItem, "fc")
             call = kind(f"{prefix}_{suffix}")
             call.call_id, call.name = new_id("call_"), offer.name
-            call.namespace, self._open = offer.namespace or UNSET, call
+            call.namespace, self._current = offer.namespace or UNSET, call
         index = len(self.response.output)
-        self.response.output.append(self._open)
+        self.response.output.append(self._current)
         self._pieces, self._logprobs = [], []
-        yield self._event("output_item.added", output_index=index, item=self._open)
+        yield self._event("output_item.added", output_index=index, item=self._current)
         if first.part != "call":
             part = OutputText("", []) if first.part == "content" else ReasoningText("")
             yield self._part_event("content_part.added", part=part)
 
     def _close_item(self, status: str) -> Iterator[bytes]:
-        if (item := self._open) is None:
+        if (item := self._current) is None:
             return
         text = "".join(self._pieces)
         if isinstance(item, CustomCallItem):
@@ -233,10 +238,10 @@ class ResponseReply:
 
     def _event(self, kind: str, **fields: object) -> bytes:
         name = f"response.{kind}"
-        return sse({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+        return sse({"type": name, "sequence_number": next(self._sequence_numbers), **fields}, name)
 
 
-def _blank(request: ResponseRequest, model: str, store: bool) -> Response:
+def _new_response(request: ResponseRequest, model: str, store: bool) -> Response:
     output_format = request.text.format if request.text else None
     return Response(
         id=new_id("resp_"),
@@ -248,8 +253,8 @@ def _blank(request: ResponseRequest, model: str, store: bool) -> Response:
         max_output_tokens=None if request.max_output_tokens == -1 else request.max_output_tokens,
         temperature=request.temperature,
         top_p=request.top_p,
-        tools=_tools(request.tools),
-        tool_choice=_tool_choice(request.tool_choice or "auto"),
+        tools=_echo_tools(request.tools),
+        tool_choice=_echo_tool_choice(request.tool_choice or "auto"),
         parallel_tool_calls=request.parallel_tool_calls is not False,
         text={"format": output_format or {"type": "text"}},
         reasoning={"effort": request.reasoning and request.reasoning.effort, "summary": None},
@@ -258,32 +263,34 @@ def _blank(request: ResponseRequest, model: str, store: bool) -> Response:
     )
 
 
-def _tools(specs: list[ToolSpec] | None) -> list[dict[str, Any]]:
+def _echo_tools(specs: list[ToolSpec] | None) -> list[dict[str, Any]]:
     """The tools that the model was offered."""
     tools = []
     for spec in specs or []:
-        own, kind = spec.own, spec.type or "function"
-        tool: dict[str, Any] = {"type": kind, "name": own.name}
-        tool["description"] = own.description if kind == "function" else own.description or ""
+        definition, kind = spec.definition, spec.type or "function"
+        tool: dict[str, Any] = {"type": kind, "name": definition.name}
+        tool["description"] = (
+            definition.description if kind == "function" else definition.description or ""
+        )
         if kind == "function":
-            parameters = own.parameters if isinstance(own.parameters, dict) else None
-            tools.append(tool | {"parameters": parameters, "strict": own.strict})
+            parameters = definition.parameters if isinstance(definition.parameters, dict) else None
+            tools.append(tool | {"parameters": parameters, "strict": definition.strict})
         elif kind == "custom":
-            tools.append(tool | ({"format": own.format} if own.format else {}))
+            tools.append(tool | ({"format": definition.format} if definition.format else {}))
         elif kind == "namespace":
-            tools.append(tool | {"tools": _tools(spec.tools)})
+            tools.append(tool | {"tools": _echo_tools(spec.tools)})
     return tools
 
 
-def _tool_choice(choice: str | ChosenTool) -> str | dict[str, Any]:
+def _echo_tool_choice(choice: str | ChosenTool) -> str | dict[str, Any]:
     if isinstance(choice, str):
         return choice
     if choice.type != "allowed_tools":
-        return _reference(choice)
+        return _tool_reference(choice)
     allowed = choice.allowed_tools or choice
-    tools = list(map(_reference, allowed.tools or []))
+    tools = list(map(_tool_reference, allowed.tools or []))
     return {"type": choice.type, "mode": allowed.mode or "auto", "tools": tools}
 
 
-def _reference(spec: ToolSpec) -> dict[str, Any]:
-    return {"type": spec.type or "function", "name": spec.own.name}
+def _tool_reference(spec: ToolSpec) -> dict[str, Any]:
+    return {"type": spec.type or "function", "name": spec.definition.name}

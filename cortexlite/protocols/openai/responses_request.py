@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Chat, Generate, Message
-from cortexlite.protocols.chat_checks import past_call
+from cortexlite.protocols.chat_checks import history_call
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.messages import (
     Content,
     ContentPart,
     Effort,
-    message_of,
+    content_to_message,
     reasoning_of,
     text_of,
 )
@@ -42,7 +42,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "n": [1],
 }
 # What hosted tools leave in a history. The model was never offered them here.
-_HOSTED = re.compile(r"\w+_call(_output)?|mcp_\w+|tool_search_output")
+_HOSTED_TOOL_ITEM = re.compile(r"\w+_call(_output)?|mcp_\w+|tool_search_output")
 
 
 class Item(Struct, omit_defaults=True):
@@ -141,15 +141,15 @@ class ResponseRequest(GenerationOptions, kw_only=True):
 def _add_item(messages: list[Message], item: Item, where: str) -> None:
     """Reasoning, text and calls that follow each other are one assistant turn."""
 
-    def need(name: str) -> Any:
+    def required(name: str) -> Any:
         if (value := getattr(item, name)) is None:
             raise InvalidInput(f"'{where}.{name}' is missing.", f"{where}.{name}")
         return value
 
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
     if item.kind == "message":
-        role = need("role").replace("developer", "system")
-        message = message_of(role, need("content"), f"{where}.content")
+        role = required("role").replace("developer", "system")
+        message = content_to_message(role, required("content"), f"{where}.content")
         message.reasoning = reasoning_of(item.content, f"{where}.content")
         if role == "assistant" and last and not last.content:
             last.content, last.reasoning = message.content, last.reasoning or message.reasoning
@@ -164,18 +164,18 @@ def _add_item(messages: list[Message], item: Item, where: str) -> None:
         if last is None:
             messages.append(last := Message("assistant"))
         custom = item.kind == "custom_tool_call"
-        arguments = custom_arguments(need("input")) if custom else need("arguments")
-        name = flat_name(item.namespace, need("name"))
-        last.calls.append(past_call(need("call_id"), name, arguments))
+        arguments = custom_arguments(required("input")) if custom else required("arguments")
+        name = flat_name(item.namespace, required("name"))
+        last.calls.append(history_call(required("call_id"), name, arguments))
     elif item.kind in ("function_call_output", "custom_tool_call_output"):
-        output = need("output")
+        output = required("output")
         if isinstance(output, dict):
             raise InvalidInput(
                 f"'{where}.output' must be text or a list of parts.", f"{where}.output"
             )
-        messages.append(message_of("tool", output, f"{where}.output"))
-        messages[-1].call_id = need("call_id")
-    elif not _HOSTED.fullmatch(item.kind[:100]):
+        messages.append(content_to_message("tool", output, f"{where}.output"))
+        messages[-1].call_id = required("call_id")
+    elif not _HOSTED_TOOL_ITEM.fullmatch(item.kind[:100]):
         raise InvalidInput(
             f"'{where}' has the type {item.kind[:50]!r}, which is not supported.", where
         )

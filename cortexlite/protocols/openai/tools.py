@@ -9,11 +9,15 @@ from msgspec import Meta, Struct
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool
-from cortexlite.protocols.chat_checks import ToolUse, function_tool, hosted_choice, make_chat
+from cortexlite.protocols.chat_checks import ToolUse, function_tool, hosted_tool_error, make_chat
 
-_CALLABLE = (None, "function", "custom")
-_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_OPENING = '{"input": "'
+_CLIENT_TOOL_TYPES = (None, "function", "custom")
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+}
+_ARGUMENTS_PREFIX = '{"input": "'
 _WHOLE_CHARACTERS = re.compile(r'(?i)(?:[^"\\]+|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*+')
 
 
@@ -47,7 +51,7 @@ class ToolSpec(Function):
     namespace: str | None = None
 
     @property
-    def own(self) -> Function:
+    def definition(self) -> Function:
         return self.function or self.custom or self
 
 
@@ -80,13 +84,13 @@ def custom_arguments(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
-def offers(specs: list[ToolSpec] | None) -> Iterator[OfferedTool]:
+def offered_tools(specs: list[ToolSpec] | None) -> Iterator[OfferedTool]:
     """The tools that the client runs. Hosted ones are left out."""
     for index, outer in enumerate(specs or []):
         group = outer if outer.type == "namespace" else None
         for spec in group.tools or [] if group else [outer]:
-            if spec.type in _CALLABLE:
-                yield _offer(spec, group, f"tools[{index}]")
+            if spec.type in _CLIENT_TOOL_TYPES:
+                yield _to_offered_tool(spec, group, f"tools[{index}]")
 
 
 def to_chat(
@@ -94,62 +98,64 @@ def to_chat(
     specs: list[ToolSpec] | None,
     choice: ToolChoice,
     parallel: bool | None,
-    **own: Any,
+    **fields: Any,
 ) -> Chat:
-    offered = list(offers(specs))
+    offered = list(offered_tools(specs))
     if not isinstance(choice, ChosenTool):
         use = ToolUse(choice or "auto", None, parallel is not False)
     elif choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
         specs = (allowed.tools or [])[: 2 * limits.TOOLS]
-        names = dict.fromkeys(name for spec in specs for name in _meant(spec, offered))
+        names = dict.fromkeys(name for spec in specs for name in _chosen_names(spec, offered))
         use = ToolUse(allowed.mode or "auto", list(names), parallel is not False)
-    elif choice.type in (*_CALLABLE, "namespace"):
-        use = ToolUse("required", _meant(choice, offered), False)
+    elif choice.type in (*_CLIENT_TOOL_TYPES, "namespace"):
+        use = ToolUse("required", _chosen_names(choice, offered), False)
     else:
-        raise hosted_choice(choice.type or "")
-    return make_chat(messages, [offer.tool for offer in offered], use, **own)
+        raise hosted_tool_error(choice.type or "")
+    return make_chat(messages, [offer.tool for offer in offered], use, **fields)
 
 
 class CustomInput:
     """A custom tool's own text, from the pieces of the function's arguments that hold it."""
 
     def __init__(self) -> None:
-        self._skip = len(_OPENING)
-        self._held = ""
+        self._skip = len(_ARGUMENTS_PREFIX)
+        self._pending = ""
 
     def feed(self, piece: str) -> str:
-        text = self._held + piece[self._skip :]
+        text = self._pending + piece[self._skip :]
         self._skip = max(0, self._skip - len(piece))
         whole = _WHOLE_CHARACTERS.match(text)
         assert whole
-        self._held = text[whole.end() :]
+        self._pending = text[whole.end() :]
         return str(json.loads(f'"{whole[0]}"', strict=False)).encode(errors="replace").decode()
 
 
-def _offer(spec: ToolSpec, group: ToolSpec | None, where: str) -> OfferedTool:
-    own, namespace = spec.own, group.name if group else None
-    name = own.name and flat_name(namespace, own.name)
+def _to_offered_tool(spec: ToolSpec, group: ToolSpec | None, where: str) -> OfferedTool:
+    definition, namespace = spec.definition, group.name if group else None
+    name = definition.name and flat_name(namespace, definition.name)
     if spec.type != "custom":
-        tool = function_tool(name, own.description, own.parameters, where, own.strict)
-        return OfferedTool(tool, own.name or "", namespace, False)
-    tool = function_tool(name, own.description, _INPUT, where, strict=True)
-    grammar = (own.format.grammar or own.format) if own.format else Grammar()
+        tool = function_tool(
+            name, definition.description, definition.parameters, where, definition.strict
+        )
+        return OfferedTool(tool, definition.name or "", namespace, False)
+    tool = function_tool(name, definition.description, _CUSTOM_SCHEMA, where, strict=True)
+    grammar = (definition.format.grammar or definition.format) if definition.format else Grammar()
     if grammar.definition is not None:
         regex = grammar.syntax == "regex"
         tool.grammar = Constraint("regex" if regex else "grammar", grammar.definition, where)
         tool.description += f"\nIts input follows this {tool.grammar.kind}:\n{grammar.definition}"
-    return OfferedTool(tool, own.name or "", namespace, True)
+    return OfferedTool(tool, definition.name or "", namespace, True)
 
 
-def _meant(spec: ToolSpec, offered: list[OfferedTool]) -> list[str]:
+def _chosen_names(spec: ToolSpec, offered: list[OfferedTool]) -> list[str]:
     """The functions that one entry of a tool choice means."""
-    name = spec.own.name or ""
+    name = spec.definition.name or ""
     if spec.type == "namespace":
         inner = {tool.name for tool in spec.tools or []}
         members = (o for o in offered if o.namespace == name and (o.name in inner or not inner))
         return [offer.tool.name for offer in members]
-    if spec.type not in _CALLABLE:
+    if spec.type not in _CLIENT_TOOL_TYPES:
         return []
     exact = [flat_name(spec.namespace, name)]
     if spec.namespace or any(offer.tool.name == name for offer in offered):
