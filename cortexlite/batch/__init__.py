@@ -1,1 +1,1 @@
-"""A file of requests, through a server, to a file of results."""
+"""Runs a JSONL file of requests through a server, and writes a JSONL file of results."""

@@ -1,4 +1,4 @@
-"""A batch file's requests: checked, indexed on disk, and handed out so that prefixes are shared."""
+"""Checks a batch file's requests, indexes them on disk, and orders them for prefix caching."""
 
 import codecs
 import hashlib
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     line: int
     url: str = ""
     body: bytes = b""
-    problem: str | None = None
+    problem: str | None = None  # why the line cannot be run. It then has no url or body.
 
 
 class _LineId(msgspec.Struct):
@@ -45,8 +45,6 @@ class InputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.count = 0
-        self.digest = ""  # of its lines, however they were saved
-        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -67,16 +65,17 @@ class InputFile:
         self._stack.close()
 
     def models(self) -> list[str]:
-        """Those that the requests which are left name."""
+        """The models that the remaining valid requests name."""
         query = "SELECT DISTINCT model FROM lines WHERE NOT done AND NOT bad LIMIT ?"
         return [model for (model,) in self._db.execute(query, (_MAX_MODELS,))]
 
     def mark_done(self, number: int) -> bool:
-        """False if there is no such request, or it was done already."""
+        """Returns False if there is no such request, or if it was done already."""
         query = "UPDATE lines SET done = 1 WHERE number = ? AND NOT done"
         return bool(self._db.execute(query, (number,)).rowcount)
 
     def remaining(self) -> Iterator[Request]:
+        """The requests that are not done, grouped by model and then by prompt prefix."""
         query = (
             "SELECT number, line, start, size, sum FROM lines WHERE NOT done "
             "ORDER BY model, prefix, number"
@@ -88,8 +87,8 @@ class InputFile:
             yield _parse(number, line, text)[0]
 
     def _index(self) -> None:
-        db, digest = self._db, hashlib.sha256()
-        db.execute(
+        digest = hashlib.sha256()
+        self._db.execute(
             "CREATE TABLE lines (number INTEGER PRIMARY KEY, line, id UNIQUE, start, size, sum, "
             "bad, model, prefix, done DEFAULT 0)"
         )
@@ -98,23 +97,35 @@ class InputFile:
             digest.update(text + b"\n")
             request, body = _parse(self.count, line, text)
             prompt = msgspec.json.encode([request.url, *map(body.get, _PROMPT_FIELDS)])
-            name = None
-            if request.custom_id is not None:
-                name = hashlib.sha256(request.custom_id.encode()).digest()[:16]
-            row = self.count, line, name, start, len(text), zlib.crc32(text), bool(request.problem)
+            custom_id = request.custom_id
+            id_hash = (
+                None if custom_id is None else hashlib.sha256(custom_id.encode()).digest()[:16]
+            )
+            row = (
+                self.count,
+                line,
+                id_hash,
+                start,
+                len(text),
+                zlib.crc32(text),
+                bool(request.problem),
+            )
             try:
-                db.execute(
+                self._db.execute(
                     "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
                     (*row, str(body.get("model"))[:200], _sort_key(prompt)),
                 )
             except sqlite3.IntegrityError:
-                (first,) = db.execute("SELECT line FROM lines WHERE id = ?", (name,)).fetchone()
+                (first,) = self._db.execute(
+                    "SELECT line FROM lines WHERE id = ?", (id_hash,)
+                ).fetchone()
                 raise InvalidInput(
                     f"{self.path}: lines {first} and {line} both have the custom_id "
-                    f"{str(request.custom_id)[:100]!r}."
+                    f"{str(custom_id)[:100]!r}."
                 ) from None
         if not self.count:
             raise InvalidInput(f"{self.path} has no requests.")
+        # Line endings, blank lines and byte-order marks do not change the digest.
         self.digest = digest.hexdigest()[:24]
 
     def _lines(self) -> Iterator[tuple[int, int, bytes]]:
@@ -131,13 +142,13 @@ class InputFile:
             if not (text := file.readline(limits.IMAGE_BODY_BYTES + 1)):
                 return
             rest = text
-            while rest and not rest.endswith(b"\n"):
+            while rest and not rest.endswith(b"\n"):  # skip the rest of an overlong line
                 rest = file.readline(2**20)
             if b"}\r{" in text:
                 raise InvalidInput(
                     f"{self.path} ends its lines with CR alone. Save it with LF or CRLF."
                 )
-            # Files that were joined have a byte-order mark each.
+            # Concatenated files may leave a byte-order mark at the start of any line.
             if bare := text.removeprefix(codecs.BOM_UTF8).lstrip():
                 yield line, start + len(text) - len(bare), bare.rstrip()
 
@@ -163,8 +174,12 @@ def _parse(number: int, line: int, text: bytes) -> tuple[Request, dict[str, Any]
 
 
 def _sort_key(prompt: bytes) -> bytes:
-    """Prompts that start alike get keys that start alike. Later blocks are longer."""
-    key, start = b"", 0
+    """A key that sorts prompts with a common prefix together: a short hash of each block.
+
+    Blocks grow along the prompt, so that a long prompt still has a short key.
+    """
+    key = b""
+    start = 0
     while start < len(prompt):
         size = max(_MIN_BLOCK_BYTES, start // 8)
         key += zlib.crc32(prompt[start : start + size]).to_bytes(4)[:2]

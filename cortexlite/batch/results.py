@@ -1,4 +1,7 @@
-"""A batch's output. Each line's id names its input and its request, so it needs no journal."""
+"""Writes a batch's results, and finds those that an earlier run already wrote.
+
+Each result's id holds the input's digest and the request's number, so resuming needs no journal.
+"""
 
 import errno
 import hashlib
@@ -15,8 +18,6 @@ from cortexlite.batch.input_file import InputFile, Request
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NoSpace
 
-_OPENING = b'{"id":"batch_req_'
-
 
 class _Response(msgspec.Struct):
     status_code: int
@@ -30,18 +31,14 @@ class _Result(msgspec.Struct):
     response: _Response | None
     error: dict[str, str | int] | None
 
-    @property
-    def failed(self) -> bool:
-        return self.response is None or self.response.status_code != 200
-
 
 class Results:
     def __init__(self, path: Path, source: InputFile) -> None:
         self.count = self.failures = 0
-        self._size = 0  # of its whole lines
+        self._size = 0  # in bytes, of the complete lines in the file
         self._path = path
         self._source = source
-        self._stack = ExitStack()
+        self._id_prefix = f"batch_req_{source.digest}"
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -79,9 +76,7 @@ class Results:
     def _write(
         self, request: Request, response: _Response | None, error: dict[str, str | int] | None
     ) -> None:
-        result = _Result(
-            f"batch_req_{self._source.digest}_{request.number}", request.custom_id, response, error
-        )
+        result = _Result(f"{self._id_prefix}_{request.number}", request.custom_id, response, error)
         line = memoryview(msgspec.json.encode(result) + b"\n")
         try:
             while line:
@@ -91,32 +86,37 @@ class Results:
                 self._file.truncate(self._size)
             raise self._file_error(problem) from None
         self._size = self._file.tell()
+        self._count(result)
+
+    def _count(self, result: _Result) -> None:
         self.count += 1
-        self.failures += result.failed
+        if result.response is None or result.response.status_code != 200:
+            self.failures += 1
 
     def _resume(self) -> None:
+        """Mark as done each request that the file already has a result for."""
         mismatch = InvalidInput(
             f"{self._path} is not the output of {self._source.path} as that now is. "
             "Choose another output."
         )
-        own = _OPENING + self._source.digest.encode()
+        opening = f'{{"id":"{self._id_prefix}'.encode()
         with self._path.open("rb") as lines:
             for line in lines:
-                if not line.endswith(b"\n") and own.startswith(line[: len(own)].rstrip(b"\0")):
-                    self._file.truncate(self._size)  # the write that a kill cut short
+                # A kill may have cut the last write short, and a power cut may have left zeros.
+                if not line.endswith(b"\n") and opening.startswith(
+                    line[: len(opening)].rstrip(b"\0")
+                ):
+                    self._file.truncate(self._size)
                     break
                 if line.strip():
                     try:
                         result = msgspec.json.decode(line, type=_Result)
                     except ValueError:
                         raise mismatch from None
-                    found = re.fullmatch(
-                        rf"batch_req_{self._source.digest}_(\d{{1,15}})", result.id
-                    )
+                    found = re.fullmatch(rf"{self._id_prefix}_(\d{{1,15}})", result.id)
                     if not found or not self._source.mark_done(int(found[1])):
                         raise mismatch
-                    self.count += 1
-                    self.failures += result.failed
+                    self._count(result)
                 self._size += len(line)
 
     def _file_error(self, error: OSError) -> CortexliteError:

@@ -1,4 +1,4 @@
-"""Keeps a server's batch full with a file's requests."""
+"""Sends a batch file's requests, enough at once to keep the server's decode batch full."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from cortexlite.ipc.errors import CortexliteError, Unavailable
 from cortexlite.local_http import PLAIN_HTTP
 
 _IN_FLIGHT = 64  # as many sequences as a model decodes at once
-_MAX_UNAVAILABLE = 6  # while the server is unavailable
+_MAX_UNAVAILABLE = 6  # the run stops at this many 503s for one request
 
 
 class _Usage(msgspec.Struct):
@@ -28,10 +28,12 @@ async def send_all(
 ) -> None:
     requests = source.remaining()
     headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
-    suspects: list[Request] = []  # a worker's death fails all that it held, and one may be to blame
+    # A worker's crash gives a 500 to every request in it, though at most one is to blame. So
+    # sending pauses, and each of those requests is tried again alone.
+    suspects: list[Request] = []
 
     def connect() -> httpx2.AsyncClient:
-        """One for each sender, since a pool looks through all its connections each time."""
+        """Each sender has its own client: a shared pool scans all its connections per request."""
         return httpx2.AsyncClient(base_url=url, headers=headers, timeout=None, **PLAIN_HTTP)
 
     def record(request: Request, reply: httpx2.Response) -> None:
@@ -63,10 +65,12 @@ async def send_all(
             return
         async with connect() as client:
             while suspects:
-                record(suspects[0], await _post_alone(client, suspects.pop(0)))
+                suspect = suspects.pop(0)
+                record(suspect, await _post_alone(client, suspect))
 
 
 async def _post_alone(client: httpx2.AsyncClient, request: Request) -> httpx2.Response:
+    """Retry a request that got a 500. If the model itself no longer loads, stop the run."""
     if (reply := await _post(client, request.url, request.body)).status_code == 500:
         model = msgspec.json.encode({"model": msgspec.json.decode(request.body)["model"]})
         if (loading := await _post(client, "/v1/models/start", model)).is_error:
@@ -75,14 +79,19 @@ async def _post_alone(client: httpx2.AsyncClient, request: Request) -> httpx2.Re
 
 
 async def _post(client: httpx2.AsyncClient, url: str, body: bytes) -> httpx2.Response:
-    """What may pass is never written as a result, so that running again tries it again."""
+    """Post a request, and wait out a 429 or a 503.
+
+    A failure that is not the request's fault stops the run. It is not written as a result, so the
+    next run tries the request again.
+    """
     unavailable = 0
     while True:
         try:
             reply = await client.post(url, content=body)
         except httpx2.TransportError:
             raise Unavailable("The server has stopped. Run the same command to go on.") from None
-        unavailable += reply.status_code == 503
+        if reply.status_code == 503:
+            unavailable += 1
         if reply.status_code in (401, 403, 507) or unavailable == _MAX_UNAVAILABLE:
             raise _stop_error(reply)
         if reply.status_code not in (429, 503):
