@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -17,7 +16,7 @@ from cortexlite.cli.options import (
     flag,
     open_library,
 )
-from cortexlite.cli.output import printable
+from cortexlite.cli.output import printable, say
 from cortexlite.cli.remote import NoServer, Remote
 from cortexlite.ipc.errors import InvalidInput, NotFound, did_you_mean
 
@@ -42,16 +41,14 @@ class Target(NamedTuple):
     context: int
 
     @property
-    def quoted(self) -> list[str]:
-        """The base URL, the key and the model, as strings of TOML, YAML, Python or JavaScript."""
-        return [
-            json.dumps(text, ensure_ascii=False)
-            for text in (f"{self.url}/v1", self.key, self.model)
-        ]
-
-    @property
     def max_output(self) -> int:
         return self.context // 4
+
+    def fill(self, template: str) -> str:
+        """Fill in a snippet. JSON's quoting also suits TOML, YAML, Python and JavaScript."""
+        texts = {"url": f"{self.url}/v1", "key": self.key, "model": self.model}
+        quoted = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items()}
+        return template.format(**quoted, context=self.context, max_output=self.max_output)
 
 
 def connect(
@@ -69,16 +66,15 @@ def connect(
     try:
         cards = remote.call("models")["data"]
     except NoServer as error:
-        print(f"{error.message} These settings are for its defaults.", file=sys.stderr)
+        say(f"{error.message} These settings are for its defaults.")
         cards = _installed_cards()
     card = _choose_model([card for card in cards if "chat" in card["capabilities"]], model)
     target = Target(remote.url, api_key or "none", card["id"], card["context_length"])
     instructions, settings = _PROGRAMS[program]
     if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
-        warning = f"A context of {target.context} tokens is too small for {program}'s own prompt."
-        instructions = f"{warning}\n{instructions}"
-    print(instructions, file=sys.stderr, flush=True)  # so that stdout can go straight into a file
-    print(printable(settings(target)))
+        say(f"A context of {target.context} tokens is too small for {program}'s own prompt.")
+    say(instructions)  # on stderr, so that stdout can go straight into a file
+    print(printable(target.fill(settings) if isinstance(settings, str) else settings(target)))
 
 
 def _installed_cards() -> list[dict[str, Any]]:
@@ -107,12 +103,10 @@ def _exports(**variables: object) -> str:
     return "\n".join(f"export {name}={shlex.quote(str(v))}" for name, v in variables.items())
 
 
-def _codex(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_CODEX = """\
 model = {model}
 model_provider = "cortexlite"
-model_context_window = {target.context}
+model_context_window = {context}
 
 [model_providers.cortexlite]
 name = "cortexlite"
@@ -154,9 +148,7 @@ def _open_webui(target: Target) -> str:
     )
 
 
-def _continue(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_CONTINUE = """\
 name: cortexlite
 version: 1.0.0
 schema: v1
@@ -168,52 +160,44 @@ models:
     apiKey: {key}
     capabilities: [tool_use]
     defaultCompletionOptions:
-      contextLength: {target.context}
-      maxTokens: {target.max_output}"""
+      contextLength: {context}
+      maxTokens: {max_output}"""
 
 
-def _pydantic_ai(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_PYDANTIC_AI = """\
 from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 provider = OpenAIProvider(base_url={url}, api_key={key})
-agent = Agent(OpenAIChatModel({model}, provider=provider))  # its context is {target.context}"""
+agent = Agent(OpenAIChatModel({model}, provider=provider))  # its context is {context}"""
 
 
-def _litellm(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_LITELLM = """\
 from functools import partial
 
 import litellm
 
 model = "openai/" + {model}
-facts = {{"litellm_provider": "openai", "max_input_tokens": {target.context}}}
+facts = {{"litellm_provider": "openai", "max_input_tokens": {context}}}
 litellm.register_model({{model: facts}})
 complete = partial(litellm.completion, model=model, api_base={url}, api_key={key})"""
 
 
-def _llamaindex(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_LLAMAINDEX = """\
 from llama_index.llms.openai_like import OpenAILike
 
 llm = OpenAILike(
     model={model},
     api_base={url},
     api_key={key},
-    context_window={target.context},
+    context_window={context},
     is_chat_model=True,
     is_function_calling_model=True,
 )"""
 
 
-def _ai_sdk(target: Target) -> str:
-    url, key, model = target.quoted
-    return f"""\
+_AI_SDK = """\
 import {{ createOpenAICompatible }} from "@ai-sdk/openai-compatible";
 
 const cortexlite = createOpenAICompatible({{
@@ -223,20 +207,21 @@ const cortexlite = createOpenAICompatible({{
   includeUsage: true,
   supportsStructuredOutputs: true,
 }});
-export const model = cortexlite({model}); // its context is {target.context}"""
+export const model = cortexlite({model}); // its context is {context}"""
 
 
-_PROGRAMS: dict[Program, tuple[str, Callable[[Target], str]]] = {
-    "codex": ("Put this at the top of ~/.codex/config.toml:", _codex),
+# Each program's instructions, and its settings as a template for `Target.fill` or a function.
+_PROGRAMS: dict[Program, tuple[str, str | Callable[[Target], str]]] = {
+    "codex": ("Put this at the top of ~/.codex/config.toml:", _CODEX),
     "opencode": ("Put this in opencode.json, or in ~/.config/opencode/opencode.json:", _opencode),
     "claude-code": ("Run this in the shell that will start claude:", _claude_code),
     "open-webui": (
         "Run this before Open WebUI's first start, or add the connection in its admin settings:",
         _open_webui,
     ),
-    "continue": ("Put this in ~/.continue/config.yaml:", _continue),
-    "pydantic-ai": ("After pip install 'pydantic-ai-slim[openai]':", _pydantic_ai),
-    "litellm": ("After pip install litellm:", _litellm),
-    "llamaindex": ("After pip install llama-index-llms-openai-like:", _llamaindex),
-    "ai-sdk": ("After npm install ai @ai-sdk/openai-compatible:", _ai_sdk),
+    "continue": ("Put this in ~/.continue/config.yaml:", _CONTINUE),
+    "pydantic-ai": ("After pip install 'pydantic-ai-slim[openai]':", _PYDANTIC_AI),
+    "litellm": ("After pip install litellm:", _LITELLM),
+    "llamaindex": ("After pip install llama-index-llms-openai-like:", _LLAMAINDEX),
+    "ai-sdk": ("After npm install ai @ai-sdk/openai-compatible:", _AI_SDK),
 }
