@@ -1,4 +1,4 @@
-"""Tables, JSON and progress bars."""
+"""What the commands print: safe text, tables, JSON and progress bars."""
 
 import json
 import re
@@ -17,12 +17,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text that cannot drive the terminal, whichever model or file it came from."""
+    """Replace control characters, so that a model's or a file's text cannot drive the terminal."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 
 def say(text: str) -> None:
-    """A remark, apart from a command's result."""
+    """Print a status message to stderr, keeping stdout for the command's result."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -46,46 +46,45 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator["Report"]:
-    """Bars on a terminal. In a log, one line as each step starts. Nothing if there is no work."""
-    tasks: dict[object, Any] = {}
-    bars = None
+    """Yield a callback for a pull's progress: bars on a terminal, or else a line for each step."""
+    tasks: dict[object, Any] = {}  # by step: the id of its bar, or None if it was only logged
+    bars = None  # made on first use, so that nothing is printed if there is no work
+
+    def log_once(step: object, text: str) -> None:
+        if step not in tasks:
+            tasks[step] = None
+            say(text)
 
     def report(progress: "Progress") -> None:
         nonlocal bars
-        step = progress.status, progress.file, progress.total  # two repos may use one name
+        step = progress.status, progress.file, progress.total  # two repos may use one file name
         label = printable(f"{progress.status.capitalize()} {progress.file}")
         if progress.status == "planned":
-            size, memory = format_size(progress.total), format_size(progress.memory)
-            return say(
-                f"{progress.file} is a download of {size}. "
-                f"It needs about {memory} of memory, and more for a long context."
+            say(
+                f"{progress.file} is a download of {format_size(progress.total)}. It needs about "
+                f"{format_size(progress.memory)} of memory, and more for a long context."
             )
-        if progress.status == "waiting":
+        elif progress.status == "waiting":
+            log_once(step, f"Waiting for another pull of {progress.file}")
+        elif progress.total < 2**20:  # small files are done at once
+            return
+        elif not sys.stderr.isatty():
+            size = f" ({format_size(progress.total)})" if progress.status == "downloading" else ""
+            log_once(step, label + size)
+        else:
+            bars = bars or stack.enter_context(_bars())
             if step not in tasks:
-                tasks[step] = None
-                say(f"Waiting for another pull of {progress.file}")
-            return
-        if progress.total < 2**20:  # small files are done at once
-            return
-        if not sys.stderr.isatty():
-            if step not in tasks:
-                size = f" ({format_size(progress.total)})" * (progress.status == "downloading")
-                tasks[step] = None
-                say(label + size)
-            return
-        bars = bars or stack.enter_context(_bars())
-        if step not in tasks:
-            tasks[step] = bars.add_task(
-                label, total=progress.total, completed=progress.completed, detail=""
-            )
-        detail = ""
-        if progress.status == "downloading":
-            speed = next(task.speed for task in bars.tasks if task.id == tasks[step]) or 0
-            detail = (
-                f"{format_size(progress.completed)} of {format_size(progress.total)}, "
-                f"{speed / 1e6:.1f} MB/s"
-            )
-        bars.update(tasks[step], completed=progress.completed, detail=detail)
+                tasks[step] = bars.add_task(
+                    label, total=progress.total, completed=progress.completed, detail=""
+                )
+            detail = ""
+            if progress.status == "downloading":
+                speed = next(task.speed for task in bars.tasks if task.id == tasks[step]) or 0
+                detail = (
+                    f"{format_size(progress.completed)} of {format_size(progress.total)}, "
+                    f"{speed / 1e6:.1f} MB/s"
+                )
+            bars.update(tasks[step], completed=progress.completed, detail=detail)
 
     with ExitStack() as stack:
         yield report
@@ -93,20 +92,26 @@ def progress_bars() -> Iterator["Report"]:
 
 @contextmanager
 def batch_progress(total: int, before: int) -> Iterator[Callable[[int], None]]:
-    """It takes each request's tokens. A bar on a terminal, and else a line now and then."""
-    began = last = time.monotonic()
+    """Yield a callback for each finished request, which takes the tokens that it used.
+
+    A terminal shows a bar, and a log gets a line now and then. `before` counts the requests that
+    an earlier run finished.
+    """
+    began = last_logged = time.monotonic()
     done = tokens = 0
 
     def advance(used: int) -> None:
-        nonlocal done, tokens, last
-        done, tokens, now = done + 1, tokens + used, time.monotonic()
+        nonlocal done, tokens, last_logged
+        done += 1
+        tokens += used
+        now = time.monotonic()
         seconds = max(now - began, 1e-3)
         rates = f"{done / seconds:.1f} requests/s, {tokens / seconds:.0f} tokens/s"
         detail = f"{before + done} of {total}, {rates}"
         if bars is not None:
             bars.update(bars.task_ids[0], advance=1, detail=detail)
-        elif now - last > 10 or before + done == total:
-            last = now
+        elif now - last_logged > 10 or before + done == total:
+            last_logged = now
             say(f"{detail}, {duration((total - before - done) * seconds / done)} left")
 
     with _bars() if sys.stderr.isatty() else nullcontext() as bars:

@@ -1,11 +1,10 @@
-"""The prompt, and its slash commands, as Ollama spells them."""
+"""The interactive prompt and its slash commands, which follow Ollama's."""
 
 import importlib
 import json
 import os
 import shlex
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -40,17 +39,17 @@ class _Parameters(Sampling, kw_only=True, forbid_unknown_fields=True):
 
 
 class _History:
-    """What was typed, across runs. Windows has no readline, and keeps only this run's."""
+    """Reads lines, and keeps their history across runs. Windows has no readline, so it cannot."""
 
     def __init__(self) -> None:
         self.on = True
-        self._path = str(home() / "history")
+        self._path = home() / "history"
         self._readline: Any = None
         with suppress(ImportError, OSError):
             self._readline = readline = importlib.import_module("readline")
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is then one message
             readline.set_history_length(_HISTORY_LINES)
-            readline.read_history_file(self._path)
+            readline.read_history_file(str(self._path))
 
     def read(self, prompt: str) -> str:
         if self._readline:
@@ -59,8 +58,8 @@ class _History:
         if self._readline and self.on and line.strip():
             with suppress(OSError):
                 home().mkdir(parents=True, exist_ok=True)
-                Path(self._path).touch(mode=0o600)
-                self._readline.write_history_file(self._path)
+                self._path.touch(mode=0o600)
+                self._readline.write_history_file(str(self._path))
         return line
 
 
@@ -70,9 +69,10 @@ def converse(session: ChatSession) -> None:
     while True:
         try:
             text, quoted = _read_input(history)
-            command = "".join(text.split(maxsplit=1)[:1])
+            command = next(iter(text.split()), "")
             if command in ("/bye", "/exit", "/quit") and not quoted:
                 return
+            # A message may also start with a slash, as the path of an image.
             paths = image_paths(text) if session.client.sees else {}
             if text.startswith("/") and not quoted and not text.startswith(tuple(paths)):
                 _run_command(session, history, command, text[len(command) :].strip())
@@ -81,13 +81,14 @@ def converse(session: ChatSession) -> None:
         except KeyboardInterrupt:
             print()
         except EOFError:
-            return print()
+            print()
+            return
         except CortexliteError as error:
             say(f"Error: {error.message}")
 
 
 def _read_input(history: _History) -> tuple[str, bool]:
-    """A message or a command, and whether it was in quotes."""
+    """Read a message or a command. The flag is true for a message in triple quotes."""
     text = history.read(">>> ").strip()
     head, quotes, text = text.partition(_QUOTES)
     if not quotes or head.split() not in ([], ["/set", "system"]):
@@ -113,6 +114,7 @@ def _run_command(session: ChatSession, history: _History, command: str, rest: st
     elif command in ("/save", "/load") and not rest:
         raise InvalidInput(f"Give a name: {command} NAME.")
     elif command == "/save":
+        # os.path, because pathlib would raise for a model name that is too long to be a path.
         model = os.path.abspath(client.given) if os.path.exists(client.given) else client.given  # noqa: PTH100, PTH110
         chat = saved_chats.SavedChat(
             saved_chats.VERSION,
@@ -159,6 +161,7 @@ def _set(session: ChatSession, history: _History, what: str, value: str) -> None
 
 def _set_parameter(session: ChatSession, given: str) -> None:
     try:
+        # \n becomes a line break, and every other backslash is kept.
         name, *values = shlex.split(given.replace("\\", "\\\\").replace("\\\\n", "\n"))
         name = "max_tokens" if name == "num_predict" else name
         listed = name in ("stop", "dry_sequence_breakers")
@@ -172,7 +175,8 @@ def _set_parameter(session: ChatSession, given: str) -> None:
         session.settings[name] = getattr(parsed, name)
         return
     client = session.client
-    before, client.flags = client.flags, client.flags | {"context": f"--context={parsed.num_ctx}"}
+    before = client.flags
+    client.flags = before | {"context": f"--context={parsed.num_ctx}"}
     try:
         client.open(client.given)
     except CortexliteError:
@@ -198,7 +202,7 @@ def _show(session: ChatSession, what: str) -> None:
         values |= {name: json.dumps(value) for name, value in session.settings.items()}
         print_table(list(values.items()))
     elif what in ("system", "template", "license"):
-        text = (what == "system" and session.system) or shown[what]
+        text = session.system if what == "system" and session.system else shown[what]
         print(printable(text or f"There is no {what}."))
     else:
         raise InvalidInput("/show takes info, system, parameters, template or license.")

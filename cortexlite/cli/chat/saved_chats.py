@@ -1,4 +1,4 @@
-"""Chats that were saved in the terminal."""
+"""Stores the terminal's chats, for /save and /load."""
 
 import json
 import re
@@ -22,23 +22,25 @@ class SavedChat(Struct):
     messages: list[dict[str, Any]] = []
 
 
-def path_of(name: str) -> Path | None:
+def _path_of(name: str) -> Path | None:
+    """Where a chat of this name is kept. None if the name is not a plain file name."""
     plain = re.fullmatch(r"\w[\w .-]{0,99}", name)
     return home() / "chats" / f"{name}.json" if plain else None
 
 
 def save(name: str, chat: SavedChat) -> Path:
-    if (path := path_of(name)) is None:
+    if (path := _path_of(name)) is None:
         raise InvalidInput("A chat's name has letters, digits, spaces, dots and dashes.")
     with writing(path):
-        (draft := path.with_suffix(".part")).touch(mode=0o600)
+        draft = path.with_suffix(".part")
+        draft.touch(mode=0o600)
         draft.write_text(json.dumps(msgspec.to_builtins(chat), indent=1), "ascii")
         commit(draft, path)
     return path
 
 
 def load(name: str) -> SavedChat | None:
-    if (path := path_of(name)) is None or not path.exists():
+    if (path := _path_of(name)) is None or not path.exists():
         return None
     try:
         chat = read_json(path, SavedChat)

@@ -1,4 +1,4 @@
-"""A chat's turns and settings: asking, making room, and printing the reply."""
+"""A terminal chat's turns and settings. It sends each question and prints the reply."""
 
 import base64
 import json
@@ -15,7 +15,7 @@ from cortexlite.ipc.errors import InvalidInput
 
 Message = dict[str, Any]
 
-# As typed, or as a terminal spells a file that is dropped on it.
+# An image's path, bare or as a terminal writes a dropped file: quoted, or with escaped spaces.
 _IMAGE_SUFFIX = r"{1,999}\.(?:png|jpe?g|webp|gif)"
 _SPELLINGS = (
     rf"'([^'\n]{_IMAGE_SUFFIX})'",
@@ -30,6 +30,7 @@ _SPEEDS = (
 
 
 def output_schema(given: str) -> dict[str, Any]:
+    """The `response_format` for 'json', a JSON Schema, or the path of a schema file."""
     if given.lower() == "json":
         return {"type": "json_object"}
     try:
@@ -47,7 +48,8 @@ def image_paths(text: str) -> dict[str, Path]:
     for match in _IMAGE_PATH.finditer(text):
         with suppress(OSError, RuntimeError):
             path = Path(match[1] or match[2] or match[3].replace("\\ ", " ")).expanduser()
-            found |= {match[0]: path} if path.is_file() else {}
+            if path.is_file():
+                found[match[0]] = path
     return found
 
 
@@ -71,13 +73,14 @@ class ChatSession:
             self._images.append({"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}})
 
     def ask(self, typed: str, piped: str = "") -> None:
-        """Print the reply. One that Ctrl-C cuts is kept as far as it got."""
+        """Send a question and print the reply. A reply that Ctrl-C cuts stays in the chat."""
         for spelling, path in image_paths(typed).items() if self.client.sees else ():
             self.attach([path])
             say(f"Added the image {path}")
             typed = typed.replace(spelling, "").strip()
-        text, images, self._images = "\n\n".join(filter(None, [typed, piped])), self._images, []
-        content = [*images, {"type": "text", "text": text}] if images else text
+        text = "\n\n".join(filter(None, [typed, piped]))
+        content = [*self._images, {"type": "text", "text": text}] if self._images else text
+        self._images = []
         question = {"role": "user", "content": content}
         turns = self._turns_that_fit(question)
         pieces: list[str] = []
@@ -88,32 +91,36 @@ class ChatSession:
                 self.turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
 
     def _messages(self, turns: list[Message]) -> list[Message]:
-        return [{"role": "system", "content": self.system}] * bool(self.system) + turns
+        return [{"role": "system", "content": self.system}, *turns] if self.system else turns
 
     def _turns_that_fit(self, question: Message) -> list[Message]:
-        """The turns, without the oldest if they leave a reply too little room."""
-        turns, share = self.turns, 7 / 8
+        """The turns so far, less the oldest ones if the reply would have too little room."""
+        turns = self.turns
+        share = 7 / 8  # of the context, which the prompt may fill
         while turns:
             counted = self.client.call(
                 "/tokenize", {"messages": self._messages([*turns, question])}
             )
             if counted["count"] <= share * counted["max_model_len"]:
                 break
-            turns, share = turns[2:], 5 / 8  # each drop costs the cached prompt, so make it last
+            turns = turns[2:]
+            share = 5 / 8  # dropping turns loses the cached prefix, so drop many and do it rarely
         if dropped := (len(self.turns) - len(turns)) // 2:
             which = f"{dropped} turns were" if dropped > 1 else "turn was"
             say(f"The context is full, so the oldest {which} dropped.")
         return turns
 
     def _print_reply(self, messages: list[Message], pieces: list[str]) -> None:
-        """Reasoning goes to stderr."""
+        """Stream a reply to stdout and into `pieces`. Reasoning goes to stderr."""
         body = {"messages": messages, "timings_per_token": True}
-        thinking, finish_reason = False, None
+        thinking = False
+        finish_reason = None
         timings: dict[str, float] = {}
         try:
             for chunk in self.client.stream(self.settings | body):
                 (choice,) = chunk["choices"]
-                finish_reason, timings = choice["finish_reason"], chunk.get("timings", timings)
+                finish_reason = choice["finish_reason"]
+                timings = chunk.get("timings", timings)
                 if thought := choice["delta"].get("reasoning_content"):
                     thinking = True
                     typer.secho(printable(thought), dim=True, nl=False, err=True)
