@@ -1,8 +1,7 @@
-"""A conversation's checks, its tools and its output schema, which every dialect shares."""
+"""Builds and checks a chat's messages, tools and output schema, for every dialect."""
 
 import re
 from collections import defaultdict, deque
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -17,13 +16,13 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _SHAPE_KEYWORDS = frozenset(
     {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "properties", "items"}
 )
-# Claude Code opens its system prompt with a line that differs each time, which defeats the cache.
+# Claude Code opens its system prompt with a line that changes each time, defeating prefix caching.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*+;?)+|.*)\s*")
 
 
 class ToolUse(NamedTuple):
     mode: Literal["none", "auto", "required"] = "auto"
-    only: list[str] | None = None
+    only: list[str] | None = None  # the tools that may be called. None allows all.
     parallel: bool = True
 
 
@@ -36,11 +35,12 @@ def function_tool(
 ) -> Tool:
     if not name or not _TOOL_NAME.fullmatch(name):
         raise InvalidInput(f"'{where}' needs a name of 1 to 128 letters, digits or _.:/-", where)
-    if parameters is None:  # it takes no arguments
+    if parameters is None:  # the tool takes no arguments
         return Tool(name, description or "", {"type": "object", "properties": {}}, strict=True)
     schema = parameters if isinstance(parameters, dict) else {"type": None}
     if strict and schema.get("type", "object") != "object":
         raise InvalidInput(f"The parameters of the tool '{name}' must have the type object.", where)
+    # The first operand puts `type` first in the prompt, and the last one forces its value.
     schema = {"type": "object"} | (schema or {"properties": {}}) | {"type": "object"}
     return Tool(name, description or "", schema, bool(strict))
 
@@ -53,7 +53,10 @@ def hosted_tool_error(name: str) -> InvalidInput:
 
 
 def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
-    """What stands for a sound or a file. A tool's must not end an agent's loop."""
+    """Refuse an audio or file part, unless it is in a tool's result.
+
+    There a note replaces the part, because an error would end an agent's loop.
+    """
     if not in_result:
         raise InvalidInput(
             f"'{where}' has the type {kind[:50]!r}. Audio and file parts are not supported: send "
@@ -64,20 +67,20 @@ def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
 
 
 def build_message(role: Any, parts: list[str | Image]) -> Message:
-    """Texts go on lines of their own, and an image goes just where it stands."""
-    message, texts, length = Message(role), [], 0
+    """Join the parts, with a line break between adjacent texts. Images keep their positions."""
+    texts, images = [], []
+    length = 0
     for before, part in zip([None, *parts], parts, strict=False):
         if isinstance(part, str):
-            texts.append("\n" * isinstance(before, str) + part)
+            texts.append("\n" + part if isinstance(before, str) else part)
             length += len(texts[-1])
         elif role in ("user", "tool"):
-            message.images.append(Image(part.source, part.where, length))
+            images.append(Image(part.source, part.where, length))
         else:
             raise InvalidInput(
                 f"'{part.where}' is an image, which only a user or a tool can send.", part.where
             )
-    message.content = "".join(texts)
-    return message
+    return Message(role, "".join(texts), images=images)
 
 
 def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **fields: Any) -> Chat:
@@ -108,7 +111,7 @@ def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **fields
 
 
 def continue_last_reply(chat: Chat) -> Chat:
-    """Anthropic and Ollama go on with a last message that is the assistant's."""
+    """Continue a final assistant message, as Anthropic and Ollama do. An empty one is dropped."""
     last = chat.messages[-1]
     if last.role == "assistant" and not last.calls:
         if last.content:
@@ -119,7 +122,7 @@ def continue_last_reply(chat: Chat) -> Chat:
 
 
 def history_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
-    """Clients send a call's arguments as JSON text, or as the object itself."""
+    """A tool call from the chat's history. Its arguments may be JSON text or an object."""
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
     return ToolCall(call_id or "", name, arguments)
@@ -127,13 +130,14 @@ def history_call(call_id: str | None, name: str, arguments: Any) -> ToolCall:
 
 def complete_arguments(text: str) -> msgspec.Raw | None:
     """A call's arguments, for a reply that holds them as an object. None if they were cut off."""
-    with suppress(msgspec.DecodeError, RecursionError):
+    try:
         return msgspec.json.decode(text, type=msgspec.Raw)
-    return None
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def schema_constraint(schema: Schema, param: str) -> Constraint:
-    # An example or a wrapper in a schema's place is a valid schema that allows anything.
+    # Clients may send an example or a wrapper by mistake. As a schema, that would allow anything.
     if schema and _SHAPE_KEYWORDS.isdisjoint(schema):
         raise InvalidInput(
             f"'{param}' is not a JSON Schema with a 'type', or any other keyword that "
@@ -151,8 +155,12 @@ def check_schema_size(job: Generate) -> None:
 
 
 def _pair_tool_results(messages: list[Message]) -> None:
-    """Give each call of a turn an id of its own, and each result its call's id and name."""
-    names: dict[str, str] = {}
+    """Give each call of a turn a unique id, and each result its call's id and name.
+
+    A result answers the first unanswered call of the latest turn that has its id, or else its
+    tool's name. A result with neither answers the first unanswered call of all.
+    """
+    names: dict[str, str] = {}  # of the tools, by call id
     waiting: dict[tuple[str, str], deque[ToolCall]] = {}
     answered: set[str] = set()
     for index, message in enumerate(messages):
@@ -163,7 +171,7 @@ def _pair_tool_results(messages: list[Message]) -> None:
             waiting["name", call.name].append(call)
             waiting["any", ""].append(call)
             if not call.id or len(waiting["id", call.id]) > 1:
-                call.id = f"call_{index}_{number}"  # the same on each turn, for the cache
+                call.id = f"call_{index}_{number}"  # not random, so the prefix stays cached
             names[call.id] = call.name
         if message.role == "tool":
             key = ("name", message.name) if message.name else ("any", "")

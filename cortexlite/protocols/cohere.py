@@ -57,7 +57,7 @@ def ranking(request: RerankRequest, model: str, accumulator: Accumulator) -> Ran
     results = [
         Ranked(
             score.index,
-            1 / (1 + math.exp(min(-score.logit, 700))),
+            1 / (1 + math.exp(min(-score.logit, 700))),  # the sigmoid, without overflow
             score.logit,
             UNSET if request.return_documents is False else Document(texts[score.index]),
         )

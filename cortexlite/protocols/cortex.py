@@ -13,8 +13,8 @@ class Loaded(Struct):
     memory: int  # estimated, in bytes
     requests: int
     pid: int
-    unloads_in: float | None  # seconds, if it goes unused from now on. None is never.
-    model: str  # whose worker it is: an adapter shares its base's
+    unloads_in: float | None  # seconds, if the model stays idle. None means never.
+    model: str  # the model that owns the worker. For an adapter, that is its base model.
 
 
 class ModelCard(Struct):
@@ -49,20 +49,20 @@ class PullRequest(ModelRequest):
 class PullableModel(Struct):
     id: str
     description: str
-    download_size: int | None  # roughly
+    download_size: int | None  # roughly, in bytes
 
 
 class PullState(Struct):
-    id: str  # as it was asked for
+    id: str  # the name that the client asked for
     progress: Progress | None = None
     planned: Progress | None = None
-    model: str | None = None  # its name, once it is installed
+    model: str | None = None  # the model's name, once it is installed
     error: str | None = None
 
 
 class LibraryState(Struct):
-    home: str  # a digest, by which a command can tell that it has the same library
-    catalog: list[PullableModel]  # what is not served yet
+    home: str  # a digest of the home path, so the CLI can tell if it shares the server's library
+    catalog: list[PullableModel]  # only the models that are not served yet
     catalog_problem: str | None
     pulls: list[PullState]
 
@@ -76,8 +76,9 @@ class StartRequest(ModelRequest):
     prompt_template: Unsupported = None
 
     def check(self) -> None:
-        unsupported = ("model_path", "llama_model_path", "mmproj", "prompt_template")
-        refuse_unsupported(self, dict.fromkeys(unsupported, ()))
+        refuse_unsupported(
+            self, {"model_path": [], "llama_model_path": [], "mmproj": [], "prompt_template": []}
+        )
 
 
 class Outcome(Struct):

@@ -1,4 +1,4 @@
-"""A request's bytes to its typed fields, within the limits."""
+"""Decodes a request's JSON into its Struct, within the size limits, and words the errors."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ from cortexlite.ipc.errors import InvalidInput
 
 REFUSED = "A 400, unless it changes nothing."
 Unsupported = Annotated[Any, msgspec.Meta(description=REFUSED)]
-"""The type of a field that is known and cannot be honoured. `refuse_unsupported` checks it."""
+"""The type of a field that an API defines and this server lacks. See `refuse_unsupported`."""
 
 _T = TypeVar("_T")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
@@ -24,9 +24,10 @@ _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b.{6})" % (_HIGH, _LOW, _LOW, _H
 
 
 def replace_lone_surrogates(text: bytes) -> bytes:
-    """JSON with U+FFFD for each lone surrogate, which JavaScript writes when it cuts an emoji."""
+    """Put U+FFFD for each lone surrogate in JSON. JavaScript writes one when it cuts an emoji."""
     if not _SURROGATE.search(text):
         return text
+    # Escaped backslashes are respelled first, so that none is taken for the start of an escape.
     return _LONE_SURROGATE.sub(rb"\\ufffd", text.replace(rb"\\", rb"\u005c"))
 
 
@@ -49,16 +50,17 @@ def decode(body: bytes, kind: type[_T]) -> _T:
 
 
 def _check_shape(body: bytes) -> None:
-    """Refuse a body whose objects would take far more memory than its bytes, before making them."""
+    """Refuse, before decoding it, a body whose objects would take far more memory than it does."""
     if body.count(b"[") + body.count(b"{") <= limits.NESTING and len(body) <= limits.JSON_VALUES:
         return
+    # Only brackets, commas and unescaped quotes are kept.
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     if marks.count(b'"') > 2 * limits.JSON_VALUES:
         raise InvalidInput(f"The body has more than {limits.JSON_VALUES} values.")
-    marks = marks.replace(b'""', b"")
+    marks = marks.replace(b'""', b"")  # this leaves the strings that hold brackets or commas
     if marks.count(b'"') > 2 * limits.JSON_CONTAINERS:
         raise InvalidInput(f"The body has more than {limits.JSON_CONTAINERS} texts.")
-    structure = b"".join(marks.split(b'"')[::2])
+    structure = b"".join(marks.split(b'"')[::2])  # what lies outside the strings
     brackets = structure.replace(b",", b"")
     if len(structure) - len(brackets) > limits.JSON_VALUES:
         raise InvalidInput(f"The body has more than {limits.JSON_VALUES} values.")
@@ -69,7 +71,7 @@ def _check_shape(body: bytes) -> None:
 
 
 def split_inputs(given: str | list[str | int | list[int]], param: str) -> list[str | list[int]]:
-    """A string, strings, token ids or lists of token ids, as one entry for each text."""
+    """One entry for each input, from a string, strings, token ids or lists of token ids."""
     if isinstance(given, str):
         return [given]
     kinds = set(map(type, given))

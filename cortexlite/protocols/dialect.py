@@ -1,10 +1,9 @@
-"""What the transport must know of an API's ways: its errors and its streams."""
+"""How each API reports errors and frames its streams, for the HTTP layer to use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from cortexlite.ipc import errors
-from cortexlite.protocols.reply import sse
 
 _STATUSES: dict[type[errors.CortexliteError], int] = {
     errors.InvalidInput: 400,
@@ -33,11 +32,11 @@ def error_message(error: errors.CortexliteError) -> str:
 class Dialect:
     error_type: type
     error_body: Callable[[errors.CortexliteError], object]
+    frame: Callable[[object, str], bytes]  # encodes a stream event, given its data and its name
     media_type: str = "text/event-stream"
-    frame: Callable[[object, str], bytes] = sse  # an event, and its name
     keep_alive: bytes = b": keep-alive\n\n"
     id_header: str = "x-request-id"
 
     def failure(self, error: errors.CortexliteError) -> bytes:
-        """The end of a stream that has failed."""
+        """The last event of a stream that has failed."""
         return self.frame(self.error_body(error), "error")

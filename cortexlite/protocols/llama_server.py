@@ -8,17 +8,17 @@ from msgspec import Meta, Struct
 
 from cortexlite import __version__
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event, Finished
 from cortexlite.ipc.jobs import Generate, Sampling
 from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
-from cortexlite.protocols.reply import Accumulator, join_deltas, sse
+from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, sse
 from cortexlite.protocols.timings import timings
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+_STOP_TYPES = {"length": "limit"}
 
 
 class OtherFile(Struct):
@@ -58,7 +58,9 @@ class InfillRequest(GenerationOptions, kw_only=True):
         )
 
 
-class InfillReply:
+class InfillReply(Reply):
+    dialect = OPENAI
+
     def __init__(self, request: InfillRequest, model: str) -> None:
         self._fields = request.response_fields
         self._model = model
@@ -70,9 +72,6 @@ class InfillReply:
         ]
         return results if len(results) > 1 else results[0]
 
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
-        return iter(())
-
     def chunks(self, event: Event) -> Iterator[bytes]:
         if isinstance(event, Delta):
             yield sse({"index": event.choice, "content": event.text, "stop": False})
@@ -83,27 +82,25 @@ class InfillReply:
             for _, end in sorted(accumulator.finished.items())
         )
 
-    def failure(self, error: CortexliteError) -> Iterator[bytes]:
-        yield OPENAI.failure(error)
-
     def _result(self, accumulator: Accumulator, end: Finished, content: str) -> dict[str, Any]:
-        timed = msgspec.structs.asdict(timings(accumulator))
+        speeds = msgspec.structs.asdict(timings(accumulator))
         result = {
             "index": end.choice,
             "content": content,
             "model": self._model,
             "stop": True,
-            "stop_type": "word" if end.stop else "limit" if end.reason == "length" else "eos",
+            "stop_type": "word" if end.stop else _STOP_TYPES.get(end.reason, "eos"),
             "stopping_word": end.stop or "",
             "truncated": False,
             "tokens_evaluated": accumulator.prompt_tokens,
             "tokens_predicted": end.tokens,
-            "tokens_cached": accumulator.prompt_tokens + max(end.tokens - 1, 0),  # now, not before
-            "timings": timed,
+            # llama-server reports what the KV cache holds after the request, not the cache hit.
+            "tokens_cached": accumulator.prompt_tokens + max(end.tokens - 1, 0),
+            "timings": speeds,
         }
         if not self._fields:
             return result
-        result |= {f"timings/{name}": value for name, value in timed.items()}
+        result |= {f"timings/{name}": value for name, value in speeds.items()}
         return {name: result[name] for name in self._fields if name in result}
 
 
@@ -120,8 +117,13 @@ class Properties(Struct):
 
 
 def properties(name: str, file: str, sampling: Sampling, ready: Ready, *, sees: bool) -> Properties:
-    settings = {"n_ctx": ready.context, "params": sampling.given}
-    texts = (ready.tokenizer[key] or "" for key in ("chat_template", "bos_token", "eos_token"))
-    template, bos, eos = texts
-    modalities = {"vision": sees, "audio": False}
-    return Properties(name, file, settings, ready.slots, template, bos, eos, modalities)
+    return Properties(
+        model_alias=name,
+        model_path=file,
+        default_generation_settings={"n_ctx": ready.context, "params": sampling.given},
+        total_slots=ready.slots,
+        chat_template=ready.tokenizer["chat_template"] or "",
+        bos_token=ready.tokenizer["bos_token"] or "",
+        eos_token=ready.tokenizer["eos_token"] or "",
+        modalities={"vision": sees, "audio": False},
+    )

@@ -1,36 +1,46 @@
-"""What a dialect provides to the one generation path, and the accumulator of a reply."""
+"""The base class of each dialect's replies, and the accumulator of a job's events."""
 
-import math
 import secrets
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 import msgspec
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.ipc.events import Delta, Echo, Event, Finished, PromptScores, Started, Vector
+from cortexlite.protocols.dialect import Dialect
 
 _T = TypeVar("_T")
-_LOGPROB_BYTES = 64  # of a token with its log-probability
+_LOGPROB_BYTES = 64  # roughly, for one token and its log-probability as JSON
 
 
-class Reply(Protocol):
-    """Two views of one job's events. Only one of them is used for a request."""
+class Reply(ABC):
+    """Turns one job's events into a dialect's reply.
 
-    def body(self, accumulator: "Accumulator") -> object:
-        """The blocking reply."""
+    A blocking request calls `body`. A stream calls `opening`, then `chunks` for each event, and
+    then `closing` or `failure`.
+    """
+
+    dialect: Dialect
+
+    @abstractmethod
+    def body(self, accumulator: "Accumulator") -> object: ...
 
     def opening(self, accumulator: "Accumulator") -> Iterable[bytes]:
-        """The stream's first events."""
+        self._totals = accumulator  # the counts so far, for `chunks`
+        return ()
 
+    @abstractmethod
     def chunks(self, event: Event) -> Iterable[bytes]: ...
 
+    @abstractmethod
     def closing(self, accumulator: "Accumulator") -> Iterable[bytes]: ...
 
     def failure(self, error: CortexliteError) -> Iterable[bytes]:
-        """The end of a stream that has failed."""
+        yield self.dialect.failure(error)
 
 
 def new_id(prefix: str) -> str:
@@ -38,13 +48,16 @@ def new_id(prefix: str) -> str:
 
 
 def pre_encoded(value: _T) -> _T:
-    """A part of a large reply, as its JSON. Encoding the whole at once would hold the GIL, and
-    keeping its objects would make each garbage collection long."""
+    """Encode one part of a large reply now. The result may only be used to encode the reply.
+
+    Encoding the whole reply at once would hold the GIL for long, and keeping its objects until
+    then would slow each garbage collection.
+    """
     return cast("_T", msgspec.Raw(msgspec.json.encode(value)))
 
 
 def size_of(event: Event) -> int:
-    """About how many bytes of reply it makes."""
+    """Roughly how many bytes the event adds to a reply."""
     if isinstance(event, Vector):
         return 5 * len(event.data)
     if isinstance(event, PromptScores):
@@ -56,7 +69,8 @@ def size_of(event: Event) -> int:
     return 0
 
 
-def sse(data: object, name: str = "") -> bytes:
+def sse(data: object, name: str | None = None) -> bytes:
+    """One server-sent event."""
     head = f"event: {name}\n".encode() if name else b""
     return head + b"data: " + msgspec.json.encode(data) + b"\n\n"
 
@@ -77,26 +91,31 @@ def join_deltas(deltas: list[Delta]) -> tuple[str, str, list[tuple[str, str]]]:
 
 
 class Accumulator:
-    """A job's events, added up. A stream keeps only the counts."""
+    """A job's events, added up. Without `keep_text`, as in a stream, only counts are kept."""
 
     def __init__(self, prompt_tokens: int, choices_per_prompt: int, *, keep_text: bool) -> None:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.load_seconds = self.prefill_seconds = self.decode_seconds = self.total_seconds = 0.0
-        self.finished: dict[int, Finished] = {}
-        self.others: list[Event] = []
-        self.size = self._logprob_count = 0
+        self.finished: dict[int, Finished] = {}  # by choice
+        self.others: list[Event] = []  # echoes, vectors, scores and so on
+        self.size = 0  # of the reply, roughly, in bytes
+        self._logprob_count = 0
+        # By choice, each run of deltas of one part: the run's first delta, and all its texts.
         self._runs: dict[int, list[tuple[Delta, list[str]]]] = defaultdict(list)
         self._per_prompt = choices_per_prompt
         self._keep_text = keep_text
 
     @property
     def rates(self) -> tuple[float, float]:
-        """Tokens a second, of the prompt and of the reply, apart from loading and queueing."""
-        # Each prompt's last token is decoded in the reply's first step.
-        read = self.prompt_tokens - self.cached_tokens - len(self.finished) // self._per_prompt
-        reading = max(read, 0) / (self.prefill_seconds or math.inf)
-        return reading, self.completion_tokens / (self.decode_seconds or math.inf)
+        """Prefill and decode speeds in tokens a second, not counting loading and queueing."""
+        # Each prompt's last token is decoded in the reply's first step, so it is not prefill.
+        prompts = len(self.finished) // self._per_prompt
+        prefilled = max(self.prompt_tokens - self.cached_tokens - prompts, 0)
+        return (
+            prefilled / self.prefill_seconds if self.prefill_seconds else 0.0,
+            self.completion_tokens / self.decode_seconds if self.decode_seconds else 0.0,
+        )
 
     def add(self, event: Event) -> None:
         self.size += size_of(event)
@@ -106,7 +125,8 @@ class Accumulator:
             self.reasoning_tokens += event.reasoning_tokens
             self.prefill_seconds = max(self.prefill_seconds, event.prefill_seconds)
             self.decode_seconds = max(self.decode_seconds, event.decode_seconds)
-            if event.choice % self._per_prompt == 0:  # the others fork the first one's prompt
+            # A prompt's later choices fork from its first, so their cache hits do not count.
+            if event.choice % self._per_prompt == 0:
                 self.cached_tokens += event.cached_tokens
         elif isinstance(event, Started) or not self._keep_text:
             return
@@ -121,7 +141,7 @@ class Accumulator:
                     "logprobs",
                 )
             runs = self._runs[event.choice]
-            if runs and runs[-1][0].part == event.part != "call":
+            if runs and event.part != "call" and runs[-1][0].part == event.part:
                 runs[-1][0].logprobs += event.logprobs
                 runs[-1][1].append(event.text)
             else:

@@ -1,4 +1,4 @@
-"""llama-server's `timings`."""
+"""llama-server's `timings` object, which reports the speed of prefill and decode."""
 
 from msgspec import Struct
 

@@ -35,10 +35,11 @@ class TokenizeRequest(Struct):
         if [self.prompt, self.content, self.messages].count(None) != 2:
             raise InvalidInput("Send one of 'prompt', 'content' and 'messages'.", "prompt")
         if self.messages is None:
-            wishes = (self.add_special, self.add_special_tokens, self.content is None)
-            framed = next(wish for wish in wishes if wish is not None)
+            add_special = self.add_special_tokens if self.add_special is None else self.add_special
+            if add_special is None:  # on by default for vLLM's `prompt`, off for `content`
+                add_special = self.content is None
             text = self.prompt or self.content or ""
-            return Tokenize(text, framed, pieces, self.parse_special is not False)
+            return Tokenize(text, add_special, pieces, self.parse_special is not False)
         variables = self.chat_template_kwargs or {}
         chat = to_chat(to_messages(self.messages), self.tools, None, None, variables=variables)
         set_ending(chat, self.continue_final_message, self.add_generation_prompt)

@@ -33,5 +33,9 @@ def error_body(error: CortexliteError) -> AnthropicError:
 
 
 ANTHROPIC = Dialect(
-    AnthropicError, error_body, keep_alive=sse({"type": "ping"}, "ping"), id_header="request-id"
+    AnthropicError,
+    error_body,
+    sse,
+    keep_alive=sse({"type": "ping"}, "ping"),
+    id_header="request-id",
 )

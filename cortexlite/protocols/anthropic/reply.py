@@ -5,11 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
 from cortexlite.protocols.anthropic.failures import ANTHROPIC
 from cortexlite.protocols.chat_checks import complete_arguments
-from cortexlite.protocols.reply import Accumulator, new_id, sse
+from cortexlite.protocols.reply import Accumulator, Reply, new_id, sse
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _DELTAS = {
@@ -58,13 +57,14 @@ class TokenCount(Struct):
     input_tokens: int
 
 
-class MessagesReply:
+class MessagesReply(Reply):
+    dialect = ANTHROPIC
+
     def __init__(self, model: str, max_tokens: int) -> None:
         self._id = new_id("msg_")
         self._model = model
         self._max_tokens = max_tokens
-        self._prompt_tokens = 0
-        self._index = -1
+        self._index = 0  # of the open content block, or else of the next one
         self._open_part: Part | None = None
 
     def body(self, accumulator: Accumulator) -> AnthropicMessage:
@@ -80,21 +80,19 @@ class MessagesReply:
             self._id, self._model, blocks, _usage(accumulator), self._stop_reason(end), end.stop
         )
 
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
-        self._prompt_tokens = accumulator.prompt_tokens
-        return iter(())
-
     def chunks(self, event: Event) -> Iterator[bytes]:
-        if isinstance(event, Started):  # only now is it known how much was cached
-            usage = MessageUsage(self._prompt_tokens - event.cached_tokens, event.cached_tokens, 0)
+        if isinstance(event, Started):  # message_start waits for this, to report the cache hit
+            usage = MessageUsage(
+                self._totals.prompt_tokens - event.cached_tokens, event.cached_tokens, 0
+            )
             yield _event(
                 "message_start", message=AnthropicMessage(self._id, self._model, [], usage)
             )
         if not isinstance(event, Delta):
             return
-        if event.part not in (self._open_part, "arguments") or event.part == "call":
+        if event.part == "call" or event.part not in (self._open_part, "arguments"):
             yield from self._close_block()
-            self._open_part, self._index = event.part, self._index + 1
+            self._open_part = event.part
             block = _block(event.part, event.text if event.part == "call" else "")
             if isinstance(block, ThinkingBlock):
                 block.signature = ""
@@ -109,14 +107,12 @@ class MessagesReply:
         yield _event("message_delta", delta=delta, usage=_usage(accumulator))
         yield _event("message_stop")
 
-    def failure(self, error: CortexliteError) -> Iterator[bytes]:
-        yield ANTHROPIC.failure(error)
-
     def _close_block(self) -> Iterator[bytes]:
         if self._open_part == "reasoning":
             yield self._delta("signature_delta", "signature", _SIGNATURE)
         if self._open_part:
             yield _event("content_block_stop", index=self._index)
+            self._index += 1
 
     def _delta(self, kind: str, field: str, text: str) -> bytes:
         return _event("content_block_delta", index=self._index, delta={"type": kind, field: text})
@@ -125,8 +121,9 @@ class MessagesReply:
         if end.stop is not None:
             return "stop_sequence"
         if end.reason == "length":
-            as_asked = end.tokens == self._max_tokens
-            return "max_tokens" if as_asked else "model_context_window_exceeded"
+            return (
+                "max_tokens" if end.tokens == self._max_tokens else "model_context_window_exceeded"
+            )
         return "tool_use" if end.reason == "tool_calls" else "end_turn"
 
 

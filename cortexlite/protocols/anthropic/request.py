@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
@@ -21,7 +21,7 @@ from cortexlite.protocols.chat_checks import (
     schema_constraint,
 )
 
-# What only Anthropic's servers can read, or what the tools that they run leave in a history.
+# Blocks that only Anthropic's servers can read, or that hosted tools leave in a history.
 _SKIPPED_TYPE_SUFFIXES = ("redacted_thinking", "_tool_use", "_tool_result")
 
 
@@ -143,37 +143,36 @@ class MessagesRequest(CountRequest, kw_only=True):
 
 
 def _messages(turn: Turn, where: str) -> Iterator[Message]:
-    """A turn's tool results are messages of their own, before the rest of it."""
+    """One message for each of a turn's tool results, and then one for the rest of the turn."""
     if isinstance(turn.content, str):
         yield Message(turn.role, turn.content)
         return
     parts: list[str | Image] = []
-    calls, thoughts, results = [], [], 0
+    calls, thoughts = [], []
     for index, block in enumerate(turn.content):
-        at = f"{where}[{index}]"
+        param = f"{where}[{index}]"
         if block.type == "tool_result":
-            results += 1
-            result_parts = _parts(block.content, f"{at}.content", in_result=True)
+            result_parts = _parts(block.content, f"{param}.content", in_result=True)
             if block.is_error:
                 opening = (
                     result_parts.pop(0) if result_parts and isinstance(result_parts[0], str) else ""
                 )
                 result_parts.insert(0, f"Error: {opening}")
-            result = build_message("tool", result_parts)
-            result.call_id = block.tool_use_id or ""
-            yield result
+            yield structs.replace(
+                build_message("tool", result_parts), call_id=block.tool_use_id or ""
+            )
         elif block.type == "tool_use":
             if turn.role != "assistant" or not block.name:
-                raise InvalidInput(f"'{at}' needs a name, and the assistant's role.", at)
+                raise InvalidInput(f"'{param}' needs a name, and the assistant's role.", param)
             calls.append(history_call(block.id, block.name, block.input))
         elif block.type == "thinking":
             thoughts.append(block.thinking or "")
         elif not block.type.endswith(_SKIPPED_TYPE_SUFFIXES):
-            parts += _block_parts(block, at, in_result=False)
-    message = build_message(turn.role, parts)
-    message.calls, message.reasoning = calls, "\n".join(thoughts)
-    if parts or calls or not results:
-        yield message
+            parts += _block_parts(block, param, in_result=False)
+    if parts or calls or all(block.type != "tool_result" for block in turn.content):
+        yield structs.replace(
+            build_message(turn.role, parts), calls=calls, reasoning="\n".join(thoughts)
+        )
 
 
 def _parts(content: object, where: str, *, in_result: bool = False) -> list[str | Image]:

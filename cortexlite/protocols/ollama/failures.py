@@ -12,14 +12,14 @@ class OllamaError(Struct):
 
 
 def error_body(error: CortexliteError) -> OllamaError:
-    # Its clients look for these words.
-    return OllamaError(
-        "model not found: " * (error.code == "model_not_found") + error_message(error)
-    )
+    # Ollama's clients recognise a missing model by these words.
+    prefix = "model not found: " if error.code == "model_not_found" else ""
+    return OllamaError(prefix + error_message(error))
 
 
-def line(data: object, name: str = "") -> bytes:
+def line(data: object, name: str | None = None) -> bytes:
+    """One line of NDJSON. Unlike SSE events, lines have no name."""
     return msgspec.json.encode(data) + b"\n"
 
 
-OLLAMA = Dialect(OllamaError, error_body, "application/x-ndjson", line, keep_alive=b"")
+OLLAMA = Dialect(OllamaError, error_body, line, "application/x-ndjson", keep_alive=b"")

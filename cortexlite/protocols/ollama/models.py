@@ -13,14 +13,14 @@ from cortexlite.models.progress import Progress
 from cortexlite.protocols.ollama.failures import line
 
 VERSION = "0.24.0"
-"""Of the Ollama whose API this follows. Clients choose features by it."""
+"""The Ollama release whose API this server follows. Clients choose features by version."""
 
-_MAX_EXPIRY_SECONDS = 200 * 365 * 86400  # seconds
+_MAX_EXPIRY_SECONDS = 200 * 365 * 86400  # reported for a model that never unloads
 
 
 class NamedModel(Struct):
     model: str | None = None
-    name: str | None = None  # its older name
+    name: str | None = None  # the older spelling of `model`
 
     @property
     def wanted(self) -> str:
@@ -112,28 +112,32 @@ def progress_line(progress: Progress) -> bytes:
     if progress.status == "planned":
         return line({"status": "pulling manifest"})
     step = f"{progress.status.replace('downloading', 'pulling')} {progress.file}"
-    digest = "sha256:" + _digest(step, progress.total)  # clients keep a bar for each
-    counts = {"total": progress.total, "completed": progress.completed}
-    return line({"status": step, "digest": digest, **counts})
+    digest = "sha256:" + _digest(step, progress.total)  # clients draw one bar per digest
+    return line(
+        {"status": step, "digest": digest, "total": progress.total, "completed": progress.completed}
+    )
 
 
 def _tag(model: Model, size: int) -> tuple[str, str, int, str, Details]:
     name = model.name if ":" in model.name else f"{model.name}:latest"
-    # It changes when the weights do. Hashing their contents would take minutes.
+    # The digest must change with the weights, but hashing their contents would take minutes.
     digest = _digest(model.files, model.size, _modified(model))
     return name, name, size, digest, _details(model)
 
 
 def _details(model: Model) -> Details:
-    header, count = model.header, model.parameters
+    family = model.header.architecture
+    count = model.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
-    return Details(header.architecture, [header.architecture], size, header.quantisation)
+    return Details(family, [family], size, model.header.quantisation)
 
 
 def _capabilities(model: Model) -> list[str]:
     names = [name for name in model.capabilities if name != "chat"]
-    if "completion" in names:
-        names += ["insert"] * model.header.fills_middle + ["thinking"] * model.thinks
+    if "completion" in names and model.header.fills_middle:
+        names.append("insert")
+    if "completion" in names and model.thinks:
+        names.append("thinking")
     return names
 
 

@@ -5,15 +5,14 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.embeddings import floats, vectors
-from cortexlite.protocols.reply import Accumulator, join_deltas, new_id
+from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, new_id
 
 
 class Invocation(Struct):
@@ -54,31 +53,33 @@ class Generated(Struct, omit_defaults=True, kw_only=True):
     eval_duration: int | None = None
 
 
-class OllamaReply:
+class OllamaReply(Reply):
+    dialect = OLLAMA
+
     def __init__(self, model: str, *, chat: bool) -> None:
         self._model = model
         self._chat = chat
         self._call_indexes = count()
-        self._pending_call: list[Delta] = []  # a call is sent whole
+        self._pending_call: list[Delta] = []  # Ollama streams each tool call in one piece
 
     def empty(self, reason: str) -> Generated:
         """The reply to a request that only loads or unloads."""
-        reply = self._line([])
-        reply.done, reply.done_reason = True, reason
-        return reply
+        return structs.replace(self._generated([]), done=True, done_reason=reason)
 
     def body(self, accumulator: Accumulator) -> Generated:
-        reply, end = self._line(accumulator.deltas(0)), accumulator.finished[0]
-        reply.done, reply.done_reason = True, "length" if end.reason == "length" else "stop"
-        reply.context = end.ids
-        reply.prompt_eval_count, reply.eval_count = accumulator.prompt_tokens, end.tokens
-        reply.total_duration, reply.load_duration = _durations(accumulator)
-        reply.prompt_eval_duration = _nanoseconds(end.prefill_seconds)
-        reply.eval_duration = _nanoseconds(end.decode_seconds)
-        return reply
-
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
-        return iter(())
+        end = accumulator.finished[0]
+        return structs.replace(
+            self._generated(accumulator.deltas(0)),
+            done=True,
+            done_reason="length" if end.reason == "length" else "stop",
+            context=end.ids,
+            total_duration=_nanoseconds(accumulator.total_seconds),
+            load_duration=_nanoseconds(accumulator.load_seconds),
+            prompt_eval_count=accumulator.prompt_tokens,
+            prompt_eval_duration=_nanoseconds(end.prefill_seconds),
+            eval_count=end.tokens,
+            eval_duration=_nanoseconds(end.decode_seconds),
+        )
 
     def chunks(self, event: Event) -> Iterator[bytes]:
         if not isinstance(event, Delta):
@@ -88,34 +89,29 @@ class OllamaReply:
         if event.part in ("call", "arguments"):
             self._pending_call.append(event)
         else:
-            yield line(self._line([event]))
+            yield line(self._generated([event]))
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield from self._flush_call()
         yield line(self.body(accumulator))
 
-    def failure(self, error: CortexliteError) -> Iterator[bytes]:
-        yield OLLAMA.failure(error)
-
     def _flush_call(self) -> Iterator[bytes]:
         if self._pending_call:
-            yield line(self._line(self._pending_call))
+            yield line(self._generated(self._pending_call))
             self._pending_call = []
 
-    def _line(self, deltas: list[Delta]) -> Generated:
+    def _generated(self, deltas: list[Delta]) -> Generated:
         content, reasoning, named_calls = join_deltas(deltas)
         reply = Generated(model=self._model, created_at=datetime.now(UTC), done=False)
         reply.logprobs = scored_tokens([token for delta in deltas for token in delta.logprobs])
         if not self._chat:
-            reply.response, reply.thinking = content, reasoning
-            return reply
+            return structs.replace(reply, response=content, thinking=reasoning)
         calls = [
             OllamaCall(new_id("call_"), Invocation(next(self._call_indexes), name, arguments))
             for name, text in named_calls
             if (arguments := complete_arguments(text))
         ]
-        reply.message = OllamaMessage("assistant", content, reasoning, calls)
-        return reply
+        return structs.replace(reply, message=OllamaMessage("assistant", content, reasoning, calls))
 
 
 class Embedded(Struct):
@@ -134,14 +130,11 @@ def embedded(model: str, accumulator: Accumulator) -> Embedded:
     return Embedded(
         model,
         list(map(floats, vectors(accumulator))),
-        *_durations(accumulator),
+        _nanoseconds(accumulator.total_seconds),
+        _nanoseconds(accumulator.load_seconds),
         accumulator.prompt_tokens,
     )
 
 
-def _durations(accumulator: Accumulator) -> tuple[int, int]:
-    return _nanoseconds(accumulator.total_seconds), _nanoseconds(accumulator.load_seconds)
-
-
 def _nanoseconds(seconds: float) -> int:
-    return max(round(seconds * 1e9), 1)  # clients divide by them
+    return max(round(seconds * 1e9), 1)  # never 0, since clients divide by durations

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
@@ -44,8 +44,14 @@ _UNIT_SECONDS = {
     "h": 3600,
 }
 _DURATION_PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNIT_SECONDS)}|$)"
-_ROLES: dict[str, Any] = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES["developer"] = "system"
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "developer": "system",
+}
+_EFFORTS = {True: "medium", False: "none"}
 
 
 class Options(Sampling, kw_only=True):
@@ -85,9 +91,8 @@ class Generation(ModelUse, kw_only=True):
     def _chat(
         self, messages: list[Message], tools: list[Tool], truncate: bool | None = None
     ) -> Chat:
-        effort = self.think
-        named = ("medium" if effort else "none") if isinstance(effort, bool) else effort
-        return make_chat(messages, tools, ToolUse(), effort=named, truncate=truncate)
+        effort = _EFFORTS[self.think] if isinstance(self.think, bool) else self.think
+        return make_chat(messages, tools, ToolUse(), effort=effort, truncate=truncate)
 
     def _job(self, prompt: str | Chat, **fields: Any) -> Generate:
         options = self.options or Options()
@@ -98,10 +103,10 @@ class Generation(ModelUse, kw_only=True):
             sampling=options.over(Sampling()),
             defaults=_DEFAULTS,
             seed=None if options.seed == -1 else options.seed,
-            max_tokens=UNLIMITED if limit and limit < 0 else limit or None,
+            max_tokens=UNLIMITED if limit and limit < 0 else (limit or None),
             stops=[options.stop] if isinstance(options.stop, str) else options.stop or [],
             constraint=schema_constraint(schema, "format") if isinstance(schema, dict) else None,
-            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             **fields,
         )
 
@@ -114,7 +119,7 @@ class OllamaFunction(Struct):
 
 
 class OllamaTool(Struct):
-    """A tool, or a call of one."""
+    """A tool's definition or a call to it: Ollama gives both the same shape."""
 
     function: OllamaFunction | None = None
     id: str | None = None
@@ -134,15 +139,18 @@ class OllamaTurn(Struct):
             raise InvalidInput(
                 f"'{where}.role' is not one of {', '.join(_ROLES)}.", f"{where}.role"
             )
-        message = _with_images(role, self.content, self.images, f"{where}.images")
-        message.calls = [
+        calls = [
             history_call(call.id, call.function.name or "", call.function.arguments)
             for call in self.tool_calls or []
             if call.function and role == "assistant"
         ]
-        message.reasoning = self.thinking or ""
-        message.call_id, message.name = self.tool_call_id or "", self.tool_name or ""
-        return message
+        return structs.replace(
+            _with_images(role, self.content, self.images, f"{where}.images"),
+            calls=calls,
+            reasoning=self.thinking or "",
+            call_id=self.tool_call_id or "",
+            name=self.tool_name or "",
+        )
 
 
 class OllamaChatRequest(Generation, kw_only=True):
@@ -151,14 +159,13 @@ class OllamaChatRequest(Generation, kw_only=True):
     truncate: bool | None = None
 
     def to_job(self, context: int, catalog_truncate: bool | None) -> Generate:
-        """`catalog_truncate` is the catalog's setting."""
         messages = [turn.to_message(f"messages[{n}]") for n, turn in enumerate(self.messages or [])]
         tools = [
-            function_tool(fields.name, fields.description, fields.parameters, f"tools[{index}]")
+            function_tool(spec.name, spec.description, spec.parameters, f"tools[{index}]")
             for index, tool in enumerate(self.tools or [])
-            if (fields := tool.function)
+            if (spec := tool.function)
         ]
-        # A client that asked for a larger context counts on it, and must hear when it runs out.
+        # A client whose `num_ctx` exceeds the real context gets an error, not a silent truncation.
         wanted = catalog_truncate if self.truncate is None else self.truncate
         truncate = wanted is not False and ((self.options or Options()).num_ctx or 0) <= context
         return self._job(
@@ -176,7 +183,7 @@ class GenerateRequest(Generation, kw_only=True):
     images: list[str] | None = None
 
     def to_job(self, *, has_template: bool) -> Generate:
-        bare = self.template in ("{{ .Prompt }}", "{{.Prompt}}")  # a way to say `raw`
+        bare = self.template in ("{{ .Prompt }}", "{{.Prompt}}")  # no chat formatting
         refuse_unsupported(self, {"template": [self.template if bare else ""]})
         prompt = self.prompt or ""
         if self.raw and (self.system or self.context):
@@ -194,7 +201,7 @@ class GenerateRequest(Generation, kw_only=True):
         opening = [Message("system", self.system)] if self.system and not self.context else []
         chat = self._chat([*opening, _with_images("user", prompt, self.images, "images")], [])
         # Token ids cannot stand for an image, so such a reply has no `context`.
-        return self._job(chat, earlier=None if self.images else self.context or [])
+        return self._job(chat, earlier=None if self.images else (self.context or []))
 
 
 class EmbedRequest(ModelUse, kw_only=True):

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions: the request and its reply."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,14 +18,7 @@ from cortexlite.protocols.openai.chunks import (
     scored_tokens,
 )
 from cortexlite.protocols.openai.messages import Content, Effort, Messages, text_of, to_messages
-from cortexlite.protocols.openai.options import (
-    Count,
-    GenerationOptions,
-    OutputFormat,
-    TokenLimit,
-    TopCount,
-    token_limit,
-)
+from cortexlite.protocols.openai.options import ChoicesRequest, TopCount, token_limit
 from cortexlite.protocols.openai.tools import CustomInput, ToolChoice, Tools, offered_tools, to_chat
 from cortexlite.protocols.reply import Accumulator, join_deltas, new_id
 
@@ -41,6 +34,7 @@ Reason = Literal["stop", "length", "tool_calls", "function_call"]
 
 
 def set_ending(chat: Chat, continue_final: bool | None, add_prompt: bool | None) -> Chat:
+    """Apply vLLM's `continue_final_message` and `add_generation_prompt`."""
     if continue_final:
         if add_prompt or chat.messages[-1].role != "assistant":
             raise InvalidInput(
@@ -58,15 +52,10 @@ class Prediction(Struct):
     content: Content = None
 
 
-class ChatRequest(GenerationOptions, kw_only=True):
+class ChatRequest(ChoicesRequest, kw_only=True):
     messages: Messages
-    n: Count | None = None
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    n_probs: TopCount | None = None
-    response_format: OutputFormat | None = None
     tools: Tools | None = None
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool | None = None
@@ -86,16 +75,20 @@ class ChatRequest(GenerationOptions, kw_only=True):
 
     @property
     def top_count(self) -> int | None:
+        """How many alternatives to list for each token. None turns log-probabilities off."""
         top = self.top_logprobs or self.n_probs or 0
         return top if self.logprobs or top else None
 
     @property
     def legacy(self) -> bool:
+        """Whether the client uses `functions`, and so expects a single `function_call`."""
         return bool(self.functions and not self.tools)
 
     def to_job(self) -> Generate:
         refuse_unsupported(self, _UNSUPPORTED)
-        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limit_field = (
+            "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        )
         predicted = self.prediction.content if self.prediction else None
         chat = to_chat(
             to_messages(self.messages),
@@ -109,7 +102,7 @@ class ChatRequest(GenerationOptions, kw_only=True):
             [set_ending(chat, self.continue_final_message, self.add_generation_prompt)],
             self.response_format.constraint("response_format") if self.response_format else None,
             choices=self.n or 1,
-            max_tokens=token_limit(getattr(self, limit), limit),
+            max_tokens=token_limit(getattr(self, limit_field), limit_field),
             prediction=text_of(predicted, "prediction.content"),
             logprobs=self.top_count,
             param="messages",
@@ -167,14 +160,14 @@ class ChatChunkChoice(Struct):
 class ChatReply(ChoicesReply):
     def __init__(self, request: ChatRequest, model: str) -> None:
         super().__init__(request, model, "chatcmpl-", "chat.completion.chunk")
-        self._n = request.n or 1
         self._wants_logprobs = request.top_count is not None
         self._legacy = request.legacy
         self._custom_tools = {
             offer.tool.name for offer in offered_tools(request.tools) if offer.custom
         }
-        self._call_counts: Counter[int] = Counter()
-        self._custom_inputs: dict[int, CustomInput | None] = {}  # by choice, of its open call
+        self._call_counts: Counter[int] = Counter()  # by choice
+        # By choice. None while the choice's open call is to a plain function.
+        self._custom_inputs: dict[int, CustomInput | None] = {}
 
     def body(self, accumulator: Accumulator) -> Envelope[ChatChoice]:
         choices = []
@@ -222,7 +215,7 @@ class ChatReply(ChoicesReply):
     def _message(self, deltas: list[Delta]) -> AssistantMessage:
         content, reasoning, named_calls = join_deltas(deltas)
         calls = [self._call(name, arguments) for name, arguments in named_calls]
-        text = content or (None if calls else "")
+        text = None if calls and not content else content
         message = AssistantMessage("assistant", text, None, reasoning or UNSET)
         return self._with_calls(message, calls) if calls else message
 

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, structs
 
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
 from cortexlite.protocols.openai.failures import OPENAI
-from cortexlite.protocols.openai.options import GenerationOptions
-from cortexlite.protocols.reply import Accumulator, new_id, pre_encoded, sse
+from cortexlite.protocols.openai.options import ChoicesRequest
+from cortexlite.protocols.reply import Accumulator, Reply, new_id, pre_encoded, sse
 from cortexlite.protocols.timings import Timings, timings
 
 _Choice = TypeVar("_Choice")
@@ -63,7 +62,7 @@ class ScoredToken(Alternative):
 
 
 def token_text(piece: bytes) -> str:
-    """A token's text. One that is only part of a character is spelled out, as OpenAI does."""
+    """A token's text. As at OpenAI, a partial UTF-8 character is written as escaped bytes."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -85,7 +84,7 @@ def scored_tokens(logprobs: list[TokenLogprob]) -> list[ScoredToken]:
 
 
 def prompt_logprobs(accumulator: Accumulator) -> dict[int, PromptLogprobs]:
-    """vLLM's shape, by the prompt's index."""
+    """Each prompt's log-probabilities in vLLM's shape, keyed by the prompt's index."""
     found = (event for event in accumulator.others if isinstance(event, PromptScores))
     return {scores.prompt: [None, *map(_by_id, scores.positions)] for scores in found}
 
@@ -96,39 +95,31 @@ def _by_id(tokens: list[RankedToken]) -> dict[str, RankedAlternative]:
     )
 
 
-class ChoicesReply:
-    def __init__(
-        self, request: GenerationOptions, model: str, prefix: str, chunk_kind: str
-    ) -> None:
-        self._id = new_id(prefix)
-        self._created = int(time.time())
-        self._model = model
-        self._chunk_kind = chunk_kind
-        self._wants_usage = request.wants_usage
-        self._wants_timings = request.timings_per_token
-        self._accumulator: Accumulator | None = None
+class ChoicesReply(Reply):
+    dialect = OPENAI
 
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
-        self._accumulator = accumulator
-        return iter(())
+    def __init__(self, request: ChoicesRequest, model: str, prefix: str, chunk_kind: str) -> None:
+        # The fields that every chunk repeats, and that the blocking reply has too.
+        self._envelope: Envelope[Any] = Envelope(
+            new_id(prefix), chunk_kind, int(time.time()), model, []
+        )
+        self._n = request.n or 1
+        self._wants_usage = request.stream_options and request.stream_options.include_usage
+        self._wants_timings = request.timings_per_token
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         if self._wants_usage:
-            yield sse(self._with_usage(self._chunk_kind, [], accumulator))
+            yield sse(self._with_usage(self._envelope.object, [], accumulator))
         yield b"data: [DONE]\n\n"
 
-    def failure(self, error: CortexliteError) -> Iterator[bytes]:
-        yield OPENAI.failure(error)
-
     def _chunk(self, choice: object, *, last: bool = False) -> bytes:
-        usage = None if self._wants_usage else UNSET
-        timed = self._timings(self._accumulator) if last and self._accumulator else UNSET
-        return sse(
-            Envelope(self._id, self._chunk_kind, self._created, self._model, [choice], usage, timed)
+        chunk = structs.replace(
+            self._envelope,
+            choices=[choice],
+            usage=None if self._wants_usage else UNSET,
+            timings=timings(self._totals) if last and self._wants_timings else UNSET,
         )
-
-    def _timings(self, accumulator: Accumulator) -> Timings | UnsetType:
-        return timings(accumulator) if self._wants_timings else UNSET
+        return sse(chunk)
 
     def _with_usage(
         self, kind: str, choices: list[_Choice], accumulator: Accumulator
@@ -140,6 +131,10 @@ class ChoicesReply:
             PromptDetails(accumulator.cached_tokens),
             CompletionDetails(accumulator.reasoning_tokens),
         )
-        return Envelope(
-            self._id, kind, self._created, self._model, choices, usage, self._timings(accumulator)
+        return structs.replace(
+            self._envelope,
+            object=kind,
+            choices=choices,
+            usage=usage,
+            timings=timings(accumulator) if self._wants_timings else UNSET,
         )

@@ -1,4 +1,4 @@
-"""POST /v1/completions."""
+"""POST /v1/completions: the request and its reply."""
 
 from collections.abc import Iterator
 
@@ -16,33 +16,23 @@ from cortexlite.protocols.openai.chunks import (
     prompt_logprobs,
     token_text,
 )
-from cortexlite.protocols.openai.options import (
-    Count,
-    GenerationOptions,
-    OutputFormat,
-    TokenLimit,
-    TopCount,
-)
+from cortexlite.protocols.openai.options import ChoicesRequest, Count, TopCount
 from cortexlite.protocols.reply import Accumulator, pre_encoded
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionRequest(GenerationOptions, kw_only=True):
+class CompletionRequest(ChoicesRequest, kw_only=True):
     prompt: str | list[str | int | list[int]] | None
-    n: Count | None = None
     best_of: Count | None = None
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
     echo: bool | None = None
     logprobs: TopCount | None = None
-    n_probs: TopCount | None = None
     suffix: str | None = None
-    response_format: OutputFormat | None = None
 
     @property
     def top_count(self) -> int | None:
-        return self.n_probs or None if self.logprobs is None else self.logprobs
+        """How many alternatives to list for each token. None turns log-probabilities off."""
+        return self.logprobs if self.logprobs is not None else (self.n_probs or None)
 
     def to_job(self, catalog_limit: int | None = None) -> Generate:
         prompts = split_inputs("" if self.prompt is None else self.prompt, "prompt")
@@ -63,13 +53,14 @@ class CompletionRequest(GenerationOptions, kw_only=True):
         limit = (
             self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         )
+        if limit is None:
+            limit = catalog_limit or _DEFAULT_MAX_TOKENS
         return self.job(
             prompts,
             self.response_format.constraint("response_format") if self.response_format else None,
             choices=sampled,
-            max_tokens={None: catalog_limit or _DEFAULT_MAX_TOKENS, -1: UNLIMITED}.get(
-                limit, limit
-            ),
+            max_tokens=UNLIMITED if limit == -1 else limit,
+            # `best_of` ranks the choices by log-probability, even if the client wants none listed.
             logprobs=0 if self.top_count is None and sampled > n else self.top_count,
             echo=bool(self.echo),
             suffix=self.suffix,
@@ -94,24 +85,23 @@ class CompletionChoice(Struct):
 class CompletionReply(ChoicesReply):
     def __init__(self, request: CompletionRequest, model: str) -> None:
         super().__init__(request, model, "cmpl-", "text_completion")
-        self._n = request.n or 1
         self._sampled = request.best_of or self._n
-        self._logprobs = request.top_count is not None
+        self._wants_logprobs = request.top_count is not None
 
     def body(self, accumulator: Accumulator) -> Envelope[CompletionChoice]:
         echoes = {echo.prompt: echo for echo in accumulator.others if isinstance(echo, Echo)}
         scores = prompt_logprobs(accumulator)
         choices: list[CompletionChoice] = []
-        for first in range(0, len(accumulator.finished), self._sampled):
-            echo = echoes.get(first // self._sampled, Echo(0, ""))
-            ends = [accumulator.finished[first + offset] for offset in range(self._sampled)]
+        for prompt in range(len(accumulator.finished) // self._sampled):
+            echo = echoes.get(prompt, Echo(prompt, ""))
+            ends = [accumulator.finished[prompt * self._sampled + n] for n in range(self._sampled)]
             if self._sampled > self._n:
                 ends.sort(key=lambda end: -end.logprob / max(end.tokens, 1))
             for end in ends[: self._n]:
-                (own,) = accumulator.deltas(end.choice) or [Delta(end.choice, "content", "")]
-                text, logprobs = echo.text + own.text, echo.logprobs + own.logprobs
+                (delta,) = accumulator.deltas(end.choice) or [Delta(end.choice, "content", "")]
+                text, logprobs = echo.text + delta.text, echo.logprobs + delta.logprobs
                 choices.append(self._choice(len(choices), text, logprobs, end.reason))
-                choices[-1].prompt_logprobs = scores.get(first // self._sampled, UNSET)
+                choices[-1].prompt_logprobs = scores.get(prompt, UNSET)
         return self._with_usage("text_completion", choices, accumulator)
 
     def chunks(self, event: Event) -> Iterator[bytes]:
@@ -127,7 +117,7 @@ class CompletionReply(ChoicesReply):
         self, index: int, text: str, tokens: list[TokenLogprob], reason: FinishReason | None = None
     ) -> CompletionChoice:
         logprobs = None
-        if self._logprobs:
+        if self._wants_logprobs:
             logprobs = CompletionLogprobs(
                 [token_text(token.piece) for token in tokens],
                 [token.logprob for token in tokens],
@@ -138,7 +128,7 @@ class CompletionReply(ChoicesReply):
 
 
 def _top_logprobs(token: TokenLogprob) -> dict[str, float] | None:
-    """The alternatives by their text. The token itself is always among them."""
+    """The alternatives' log-probabilities by their text, always including the token's own."""
     if token.logprob is None:
         return None
     top: dict[str, float] = {}

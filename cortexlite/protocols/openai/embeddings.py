@@ -1,4 +1,4 @@
-"""POST /v1/embeddings."""
+"""POST /v1/embeddings: the request and its reply."""
 
 import struct
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class EmbeddingRequest(Struct):
     truncate: bool | None = None
 
     def to_job(self, decode_foreign_ids: Callable[[list[int]], str] | None = None) -> Embed:
-        """`decode_foreign_ids` turns token ids into text, where they are not the model's own."""
+        """`decode_foreign_ids` is given when token ids are tiktoken's, not the model's own."""
         inputs = split_inputs(self.input, "input")
         if len(inputs) > limits.INPUTS:
             raise InvalidInput(
@@ -72,7 +72,7 @@ def floats(vector: bytes) -> tuple[float, ...]:
 def embedding_list(
     request: EmbeddingRequest, model: str, accumulator: Accumulator
 ) -> EmbeddingList:
-    packed = request.encoding_format == "base64"  # which is how msgspec writes bytes
+    packed = request.encoding_format == "base64"  # msgspec writes bytes as base64
     data = [
         Embedding(index, vector if packed else floats(vector))
         for index, vector in enumerate(vectors(accumulator))

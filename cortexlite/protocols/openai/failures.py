@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.protocols.dialect import Dialect, error_message, status_of
+from cortexlite.protocols.reply import sse
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -31,4 +32,4 @@ def error_body(error: CortexliteError) -> ErrorReply:
     return ErrorReply(ErrorDetail(error_message(error), kind, error.param, error.code))
 
 
-OPENAI = Dialect(ErrorReply, error_body)
+OPENAI = Dialect(ErrorReply, error_body, sse)

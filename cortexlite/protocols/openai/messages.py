@@ -1,4 +1,4 @@
-"""Messages as OpenAI spells them."""
+"""OpenAI's messages and content parts, and their conversion to a job's messages."""
 
 from typing import Annotated, Any, Literal
 
@@ -99,20 +99,21 @@ def to_messages(given: list[ChatMessage]) -> list[Message]:
 
 
 def _message(given: ChatMessage, where: str) -> Message:
-    content, role = f"{where}.content", given.role
-    message = content_to_message(_ROLES.get(role, role), given.content, content)
+    param = f"{where}.content"
+    message = content_to_message(_ROLES.get(given.role, given.role), given.content, param)
     message.name = given.name or ""
     if message.role == "tool":
         message.call_id = given.tool_call_id or ""
         return message
     message.content = message.content or given.refusal or ""
-    if role == "assistant":
+    if given.role == "assistant":
         plain = given.reasoning if isinstance(given.reasoning, str) else ""
-        message.reasoning = given.reasoning_content or plain or reasoning_of(given.content, content)
-        calls = given.tool_calls or [PastCall(given.function_call)] * bool(given.function_call)
+        message.reasoning = given.reasoning_content or plain or reasoning_of(given.content, param)
+        legacy_calls = [PastCall(given.function_call)] if given.function_call else []
+        calls = given.tool_calls or legacy_calls
         message.calls = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(calls)]
     elif given.content is None:
-        raise InvalidInput(f"'{content}' is missing.", content)
+        raise InvalidInput(f"'{param}' is missing.", param)
     return message
 
 

@@ -1,4 +1,4 @@
-"""The request fields that completions, chat and Responses have in common."""
+"""The request fields that completions, chat, Responses and /infill have in common."""
 
 from typing import Annotated, Any, Literal
 
@@ -92,11 +92,8 @@ class GenerationOptions(Sampling, kw_only=True):
     chat_template: Unsupported = None
     moderation: Unsupported = None
 
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
     def job(self, prompts: list[Any], constraint: Constraint | None, **fields: Any) -> Generate:
+        """Build the job. `constraint` and `fields` hold what is particular to the route."""
         refuse_unsupported(self, _UNSUPPORTED)
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidInput("'prompt_logprobs' cannot be streamed.", "prompt_logprobs")
@@ -120,13 +117,15 @@ class GenerationOptions(Sampling, kw_only=True):
             **fields,
         )
 
-    def _constraint(self, fields: Constraint | None) -> Constraint | None:
+    def _constraint(self, from_format: Constraint | None) -> Constraint | None:
+        """The output constraint, from whichever one of its many spellings the request used."""
         nested = self.structured_outputs or StructuredOutputs()
         refuse_unsupported(nested, {"structural_tag": [], "whitespace_pattern": []})
-        offered = [
+        spellings = [
+            from_format,
             Constraint("json", nested.json, "structured_outputs.json"),
             Constraint(
-                "json", (nested.json_object and {"type": "object"}) or None, "structured_outputs"
+                "json", {"type": "object"} if nested.json_object else None, "structured_outputs"
             ),
             Constraint("regex", nested.regex, "structured_outputs.regex"),
             Constraint("choice", nested.choice, "structured_outputs.choice"),
@@ -138,15 +137,26 @@ class GenerationOptions(Sampling, kw_only=True):
             Constraint("grammar", self.grammar or None, "grammar"),
             Constraint("json", self.json_schema, "json_schema"),
         ]
-        given = [found for found in (fields, *offered) if found and found.value is not None]
+        given = [found for found in spellings if found and found.value is not None]
         if len(given) > 1:
             first, second = given[0].param, given[1].param
             raise InvalidInput(f"'{first}' and '{second}' both constrain the output.", second)
-        if given and given[0].kind == "json" and isinstance(given[0].value, str):
+        constraint = given[0] if given else None
+        if constraint is None or constraint.kind != "json":
+            return constraint
+        if isinstance(constraint.value, str):
             try:
-                given[0].value = decode(given[0].value.encode(), Schema)
+                constraint.value = decode(constraint.value.encode(), Schema)
             except InvalidInput as error:
-                raise InvalidInput(f"In '{given[0].param}': {error}", given[0].param) from None
-        if given and given[0].kind == "json":
-            return schema_constraint(given[0].value, given[0].param)
-        return given[0] if given else None
+                raise InvalidInput(f"In '{constraint.param}': {error}", constraint.param) from None
+        return schema_constraint(constraint.value, constraint.param)
+
+
+class ChoicesRequest(GenerationOptions, kw_only=True):
+    """What chat and completions share beyond `GenerationOptions`."""
+
+    n: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n_probs: TopCount | None = None
+    response_format: OutputFormat | None = None

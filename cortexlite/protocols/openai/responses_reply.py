@@ -13,7 +13,7 @@ from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.failures import error_body
 from cortexlite.protocols.openai.responses_request import ResponseRequest
 from cortexlite.protocols.openai.tools import ChosenTool, CustomInput, ToolSpec, offered_tools
-from cortexlite.protocols.reply import Accumulator, new_id, sse
+from cortexlite.protocols.reply import Accumulator, Reply, new_id, sse
 
 
 class OutputText(Struct, tag="output_text"):
@@ -104,11 +104,11 @@ class InputTokens(Struct):
 
 
 def response_of_item(item_id: str) -> str:
-    """An item's id holds its response's, so a reference to it needs no index."""
+    """The id of an item's response. An item's id embeds it, so the store needs no item index."""
     return "resp_" + item_id.partition("_")[2].rpartition("_")[0]
 
 
-class ResponseReply:
+class ResponseReply(Reply):
     def __init__(self, request: ResponseRequest, model: str, *, store: bool) -> None:
         self.response = _new_response(request, model, store)
         self._sequence_numbers = count()
@@ -120,7 +120,10 @@ class ResponseReply:
         self._final_events: list[bytes] | None = None
 
     def body(self, accumulator: Accumulator) -> Response:
-        """The finished response. A blocking request builds it through the stream's own steps."""
+        """The finished response. A blocking request replays its deltas through `chunks`.
+
+        This may be called twice, since a response is stored before it is sent.
+        """
         if self._final_events is None:
             for delta in accumulator.deltas(0):
                 list(self.chunks(delta))
@@ -147,7 +150,8 @@ class ResponseReply:
             return
         self._pieces.append(event.text)
         if event.part == "content":
-            self._logprobs += (logprobs := scored_tokens(event.logprobs))
+            logprobs = scored_tokens(event.logprobs)
+            self._logprobs += logprobs
             yield self._part_event("output_text.delta", delta=event.text, logprobs=logprobs)
         elif event.part == "reasoning":
             yield self._part_event("reasoning_text.delta", delta=event.text)
@@ -189,18 +193,22 @@ class ResponseReply:
         )
 
     def _open_item(self, first: Delta) -> Iterator[bytes]:
-        suffix = f"{self.response.id.removeprefix('resp_')}_{len(self.response.output)}"
+        index = len(self.response.output)
+        suffix = f"{self.response.id.removeprefix('resp_')}_{index}"
         if first.part == "content":
             self._current = MessageItem(f"msg_{suffix}")
         elif first.part == "reasoning":
             self._current = ReasoningItem(f"rs_{suffix}")
         else:
-            offer, self._custom_input = self._tools_by_name[first.text], CustomInput()
+            offer = self._tools_by_name[first.text]
             kind, prefix = (CustomCallItem, "ctc") if offer.custom else (FunctionCallItem, "fc")
-            call = kind(f"{prefix}_{suffix}")
-            call.call_id, call.name = new_id("call_"), offer.name
-            call.namespace, self._current = offer.namespace or UNSET, call
-        index = len(self.response.output)
+            self._current = kind(
+                f"{prefix}_{suffix}",
+                call_id=new_id("call_"),
+                name=offer.name,
+                namespace=offer.namespace or UNSET,
+            )
+            self._custom_input = CustomInput()
         self.response.output.append(self._current)
         self._pieces, self._logprobs = [], []
         yield self._event("output_item.added", output_index=index, item=self._current)
@@ -264,21 +272,26 @@ def _new_response(request: ResponseRequest, model: str, store: bool) -> Response
 
 
 def _echo_tools(specs: list[ToolSpec] | None) -> list[dict[str, Any]]:
-    """The tools that the model was offered."""
-    tools = []
+    """The request's tools as a response lists them, without the hosted ones."""
+    tools: list[dict[str, Any]] = []
     for spec in specs or []:
-        definition, kind = spec.definition, spec.type or "function"
-        tool: dict[str, Any] = {"type": kind, "name": definition.name}
-        tool["description"] = (
-            definition.description if kind == "function" else definition.description or ""
-        )
+        definition = spec.definition
+        kind = spec.type or "function"
+        tool = {"type": kind, "name": definition.name, "description": definition.description or ""}
         if kind == "function":
             parameters = definition.parameters if isinstance(definition.parameters, dict) else None
-            tools.append(tool | {"parameters": parameters, "strict": definition.strict})
+            tools.append(
+                {
+                    **tool,
+                    "description": definition.description,  # only a function's may be null
+                    "parameters": parameters,
+                    "strict": definition.strict,
+                }
+            )
         elif kind == "custom":
-            tools.append(tool | ({"format": definition.format} if definition.format else {}))
+            tools.append({**tool, "format": definition.format} if definition.format else tool)
         elif kind == "namespace":
-            tools.append(tool | {"tools": _echo_tools(spec.tools)})
+            tools.append({**tool, "tools": _echo_tools(spec.tools)})
     return tools
 
 

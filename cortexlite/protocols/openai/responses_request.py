@@ -41,7 +41,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "context_management": [[]],
     "n": [1],
 }
-# What hosted tools leave in a history. The model was never offered them here.
+# Items that hosted tools leave in a history. They are skipped: the model has no such tools here.
 _HOSTED_TOOL_ITEM = re.compile(r"\w+_call(_output)?|mcp_\w+|tool_search_output")
 
 
@@ -112,6 +112,7 @@ class ResponseRequest(GenerationOptions, kw_only=True):
         """`items` is the whole conversation, which ends with this request's own."""
         refuse_unsupported(self, _UNSUPPORTED)
         messages = [Message("system", self.instructions)] if self.instructions else []
+        # Errors count from this request's first item, so earlier items get negative indexes.
         for index, item in enumerate(items, len(self.items) - len(items)):
             _add_item(messages, item, f"input[{index}]")
         if not messages:
@@ -123,7 +124,7 @@ class ResponseRequest(GenerationOptions, kw_only=True):
             self.parallel_tool_calls,
             effort=self.reasoning and self.reasoning.effort,
             variables=self.chat_template_kwargs or {},
-            truncate=self.truncation == "auto" if self.truncation else None,
+            truncate=(self.truncation == "auto") if self.truncation else None,
         )
 
     def to_job(self, items: list[Item]) -> Generate:
@@ -133,13 +134,13 @@ class ResponseRequest(GenerationOptions, kw_only=True):
             [self.to_chat(items)],
             output_format.constraint("text.format") if output_format else None,
             max_tokens=token_limit(self.max_output_tokens, "max_output_tokens"),
-            logprobs=self.top_logprobs or 0 if scored else None,
+            logprobs=(self.top_logprobs or 0) if scored else None,
             param="input",
         )
 
 
 def _add_item(messages: list[Message], item: Item, where: str) -> None:
-    """Reasoning, text and calls that follow each other are one assistant turn."""
+    """Add an item to `messages`. Consecutive reasoning, text and calls form one assistant turn."""
 
     def required(name: str) -> Any:
         if (value := getattr(item, name)) is None:
@@ -147,18 +148,23 @@ def _add_item(messages: list[Message], item: Item, where: str) -> None:
         return value
 
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
+    content_param = f"{where}.content"
     if item.kind == "message":
         role = required("role").replace("developer", "system")
-        message = content_to_message(role, required("content"), f"{where}.content")
-        message.reasoning = reasoning_of(item.content, f"{where}.content")
+        message = content_to_message(role, required("content"), content_param)
+        message.reasoning = reasoning_of(item.content, content_param)
         if role == "assistant" and last and not last.content:
-            last.content, last.reasoning = message.content, last.reasoning or message.reasoning
+            last.content = message.content
+            last.reasoning = last.reasoning or message.reasoning
         else:
             messages.append(message)
     elif item.kind == "reasoning":
-        parts, at = item.content or item.summary, f"{where}.content"
+        parts = item.content or item.summary
         messages.append(
-            Message("assistant", reasoning=reasoning_of(parts, at) or text_of(parts, at))
+            Message(
+                "assistant",
+                reasoning=reasoning_of(parts, content_param) or text_of(parts, content_param),
+            )
         )
     elif item.kind in ("function_call", "custom_tool_call"):
         if last is None:

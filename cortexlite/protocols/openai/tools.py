@@ -1,4 +1,4 @@
-"""Tools and tool choices as OpenAI spells them. The model sees each one as a plain function."""
+"""OpenAI's tools and tool choices. The model sees every kind of tool as a plain function."""
 
 import json
 import re
@@ -12,12 +12,14 @@ from cortexlite.ipc.jobs import Chat, Constraint, Message, Tool
 from cortexlite.protocols.chat_checks import ToolUse, function_tool, hosted_tool_error, make_chat
 
 _CLIENT_TOOL_TYPES = (None, "function", "custom")
+# A custom tool takes free text, which the model writes as a function's one argument, `input`.
 _CUSTOM_SCHEMA = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
     "required": ["input"],
 }
 _ARGUMENTS_PREFIX = '{"input": "'
+# The body of a JSON string, up to its closing quote or an unfinished escape or surrogate pair.
 _WHOLE_CHARACTERS = re.compile(r'(?i)(?:[^"\\]+|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*+')
 
 
@@ -71,7 +73,7 @@ ToolChoice = Literal["none", "auto", "required"] | ChosenTool | None
 
 class OfferedTool(NamedTuple):
     tool: Tool
-    name: str  # the client's
+    name: str  # as the client knows it. `tool.name` includes the namespace.
     namespace: str | None
     custom: bool
 
@@ -85,10 +87,10 @@ def custom_arguments(text: str) -> str:
 
 
 def offered_tools(specs: list[ToolSpec] | None) -> Iterator[OfferedTool]:
-    """The tools that the client runs. Hosted ones are left out."""
+    """The tools to offer the model. Hosted tools are left out, since this server runs none."""
     for index, outer in enumerate(specs or []):
         group = outer if outer.type == "namespace" else None
-        for spec in group.tools or [] if group else [outer]:
+        for spec in (group.tools or []) if group else [outer]:
             if spec.type in _CLIENT_TOOL_TYPES:
                 yield _to_offered_tool(spec, group, f"tools[{index}]")
 
@@ -105,8 +107,8 @@ def to_chat(
         use = ToolUse(choice or "auto", None, parallel is not False)
     elif choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        specs = (allowed.tools or [])[: 2 * limits.TOOLS]
-        names = dict.fromkeys(name for spec in specs for name in _chosen_names(spec, offered))
+        entries = (allowed.tools or [])[: 2 * limits.TOOLS]
+        names = dict.fromkeys(name for spec in entries for name in _chosen_names(spec, offered))
         use = ToolUse(allowed.mode or "auto", list(names), parallel is not False)
     elif choice.type in (*_CLIENT_TOOL_TYPES, "namespace"):
         use = ToolUse("required", _chosen_names(choice, offered), False)
@@ -116,10 +118,10 @@ def to_chat(
 
 
 class CustomInput:
-    """A custom tool's own text, from the pieces of the function's arguments that hold it."""
+    """Extracts a custom tool's text from its function's JSON arguments, as they stream."""
 
     def __init__(self) -> None:
-        self._skip = len(_ARGUMENTS_PREFIX)
+        self._skip = len(_ARGUMENTS_PREFIX)  # characters of the prefix that are still to come
         self._pending = ""
 
     def feed(self, piece: str) -> str:
@@ -132,7 +134,8 @@ class CustomInput:
 
 
 def _to_offered_tool(spec: ToolSpec, group: ToolSpec | None, where: str) -> OfferedTool:
-    definition, namespace = spec.definition, group.name if group else None
+    definition = spec.definition
+    namespace = group.name if group else None
     name = definition.name and flat_name(namespace, definition.name)
     if spec.type != "custom":
         tool = function_tool(
@@ -142,14 +145,15 @@ def _to_offered_tool(spec: ToolSpec, group: ToolSpec | None, where: str) -> Offe
     tool = function_tool(name, definition.description, _CUSTOM_SCHEMA, where, strict=True)
     grammar = (definition.format.grammar or definition.format) if definition.format else Grammar()
     if grammar.definition is not None:
-        regex = grammar.syntax == "regex"
-        tool.grammar = Constraint("regex" if regex else "grammar", grammar.definition, where)
+        tool.grammar = Constraint(
+            "regex" if grammar.syntax == "regex" else "grammar", grammar.definition, where
+        )
         tool.description += f"\nIts input follows this {tool.grammar.kind}:\n{grammar.definition}"
     return OfferedTool(tool, definition.name or "", namespace, True)
 
 
 def _chosen_names(spec: ToolSpec, offered: list[OfferedTool]) -> list[str]:
-    """The functions that one entry of a tool choice means."""
+    """The names, as the model sees them, of the tools that one entry of `tool_choice` selects."""
     name = spec.definition.name or ""
     if spec.type == "namespace":
         inner = {tool.name for tool in spec.tools or []}
