@@ -13,7 +13,7 @@ from cortexlite.cli.chat.client import ChatClient
 from cortexlite.cli.output import printable, say
 from cortexlite.ipc.errors import InvalidInput
 
-Message = dict[str, Any]
+JsonObject = dict[str, Any]
 
 # An image's path, bare or as a terminal writes a dropped file: quoted, or with escaped spaces.
 _IMAGE_SUFFIX = r"{1,999}\.(?:png|jpe?g|webp|gif)"
@@ -61,8 +61,8 @@ class ChatSession:
         self.system = system
         self.settings = settings  # fields of each request
         self.verbose = verbose
-        self.turns: list[Message] = []
-        self._images: list[Message] = []  # for the next question
+        self.turns: list[JsonObject] = []
+        self._images: list[JsonObject] = []  # for the next question
 
     def attach(self, paths: list[Path]) -> None:
         for path in paths:
@@ -90,10 +90,10 @@ class ChatSession:
             if pieces:
                 self.turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
 
-    def _messages(self, turns: list[Message]) -> list[Message]:
+    def _messages(self, turns: list[JsonObject]) -> list[JsonObject]:
         return [{"role": "system", "content": self.system}, *turns] if self.system else turns
 
-    def _turns_that_fit(self, question: Message) -> list[Message]:
+    def _turns_that_fit(self, question: JsonObject) -> list[JsonObject]:
         """The turns so far, less the oldest ones if the reply would have too little room."""
         turns = self.turns
         share = 7 / 8  # of the context, which the prompt may fill
@@ -110,7 +110,7 @@ class ChatSession:
             say(f"The context is full, so the oldest {which} dropped.")
         return turns
 
-    def _print_reply(self, messages: list[Message], pieces: list[str]) -> None:
+    def _print_reply(self, messages: list[JsonObject], pieces: list[str]) -> None:
         """Stream a reply to stdout and into `pieces`. Reasoning goes to stderr."""
         body = {"messages": messages, "timings_per_token": True}
         thinking = False
