@@ -18,7 +18,7 @@ from cortexlite.protocols.decoding import replace_lone_surrogates
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "input", "prompt")
-_MIN_BLOCK_BYTES = 128  # bytes of prompt in the first blocks of a sort key
+_MIN_BLOCK_BYTES = 128  # the size of a prompt's first blocks, in `_sort_key`
 _MAX_MODELS = 1000
 
 
@@ -42,6 +42,8 @@ class _Line(_LineId):
 
 
 class InputFile:
+    """The file of requests. Entering indexes it in SQLite, so that it need not fit in memory."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.count = 0
@@ -109,12 +111,11 @@ class InputFile:
                 len(text),
                 zlib.crc32(text),
                 bool(request.problem),
+                str(body.get("model"))[:200],
+                _sort_key(prompt),
             )
             try:
-                self._db.execute(
-                    "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
-                    (*row, str(body.get("model"))[:200], _sort_key(prompt)),
-                )
+                self._db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 0)", row)
             except sqlite3.IntegrityError:
                 (first,) = self._db.execute(
                     "SELECT line FROM lines WHERE id = ?", (id_hash,)

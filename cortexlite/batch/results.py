@@ -33,6 +33,8 @@ class _Result(msgspec.Struct):
 
 
 class Results:
+    """The output file. Entering locks it, and resumes from what it already holds."""
+
     def __init__(self, path: Path, source: InputFile) -> None:
         self.count = self.failures = 0
         self._size = 0  # in bytes, of the complete lines in the file
@@ -66,12 +68,15 @@ class Results:
         self._write(request, _Response(status, request_id, msgspec.Raw(body)), None)
 
     def write_invalid(self, request: Request) -> None:
-        error: dict[str, str | int] = {
-            "code": "invalid_request",
-            "message": request.problem or "",
-            "line": request.line,
-        }
-        self._write(request, None, error)
+        self._write(
+            request,
+            response=None,
+            error={
+                "code": "invalid_request",
+                "message": request.problem or "",
+                "line": request.line,
+            },
+        )
 
     def _write(
         self, request: Request, response: _Response | None, error: dict[str, str | int] | None

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from cortexlite import __version__
 from cortexlite.ipc import limits
@@ -83,7 +82,7 @@ class InfillReply(Reply):
         )
 
     def _result(self, accumulator: Accumulator, end: Finished, content: str) -> dict[str, Any]:
-        speeds = msgspec.structs.asdict(timings(accumulator))
+        speeds = structs.asdict(timings(accumulator))
         result = {
             "index": end.choice,
             "content": content,

@@ -128,11 +128,7 @@ class Accumulator:
             # A prompt's later choices fork from its first, so their cache hits do not count.
             if event.choice % self._per_prompt == 0:
                 self.cached_tokens += event.cached_tokens
-        elif isinstance(event, Started) or not self._keep_text:
-            return
-        elif not isinstance(event, Delta):
-            self.others.append(event)
-        else:
+        elif self._keep_text and isinstance(event, Delta):
             self._logprob_count += sum(1 + len(token.top) for token in event.logprobs)
             if self._logprob_count > limits.LISTED:
                 raise InvalidInput(
@@ -146,6 +142,8 @@ class Accumulator:
                 runs[-1][1].append(event.text)
             else:
                 runs.append((event, [event.text]))
+        elif self._keep_text and not isinstance(event, Started):
+            self.others.append(event)
 
     def deltas(self, choice: int) -> list[Delta]:
         """A choice's deltas in order, with each run of one part joined into one."""

@@ -188,15 +188,16 @@ def _show(session: ChatSession, what: str) -> None:
     shown = session.client.call("/api/show", {})
     if what == "info":
         details = shown["details"]
-        rows = [
-            ("model", session.client.name),
-            ("architecture", details["family"]),
-            ("parameters", details["parameter_size"]),
-            ("quantisation", details["quantization_level"]),
-            ("context", shown["parameters"].split()[1]),
-            ("capabilities", ", ".join(shown["capabilities"])),
-        ]
-        print_table(rows)
+        print_table(
+            [
+                ("model", session.client.name),
+                ("architecture", details["family"]),
+                ("parameters", details["parameter_size"]),
+                ("quantisation", details["quantization_level"]),
+                ("context", shown["parameters"].split()[1]),  # the first line is num_ctx
+                ("capabilities", ", ".join(shown["capabilities"])),
+            ]
+        )
     elif what == "parameters":
         values = dict(line.split(maxsplit=1) for line in shown["parameters"].splitlines())
         values |= {name: json.dumps(value) for name, value in session.settings.items()}

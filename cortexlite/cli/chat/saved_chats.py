@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from cortexlite.home import commit, home, read_json, writing
 from cortexlite.ipc.errors import InvalidInput
@@ -14,7 +13,7 @@ from cortexlite.ipc.errors import InvalidInput
 VERSION = 1
 
 
-class SavedChat(Struct):
+class SavedChat(msgspec.Struct):
     version: int
     model: str = ""
     system: str | None = None

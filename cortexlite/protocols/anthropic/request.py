@@ -153,11 +153,10 @@ def _messages(turn: Turn, where: str) -> Iterator[Message]:
         param = f"{where}[{index}]"
         if block.type == "tool_result":
             result_parts = _parts(block.content, f"{param}.content", in_result=True)
-            if block.is_error:
-                opening = (
-                    result_parts.pop(0) if result_parts and isinstance(result_parts[0], str) else ""
-                )
-                result_parts.insert(0, f"Error: {opening}")
+            if block.is_error and result_parts and isinstance(result_parts[0], str):
+                result_parts[0] = f"Error: {result_parts[0]}"
+            elif block.is_error:
+                result_parts.insert(0, "Error: ")
             yield structs.replace(
                 build_message("tool", result_parts), call_id=block.tool_use_id or ""
             )

@@ -1,13 +1,12 @@
 """Ollama's error shape, and its streams of JSON lines."""
 
 import msgspec
-from msgspec import Struct
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.protocols.dialect import Dialect, error_message
 
 
-class OllamaError(Struct):
+class OllamaError(msgspec.Struct):
     error: str
 
 

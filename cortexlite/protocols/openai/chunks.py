@@ -85,8 +85,11 @@ def scored_tokens(logprobs: list[TokenLogprob]) -> list[ScoredToken]:
 
 def prompt_logprobs(accumulator: Accumulator) -> dict[int, PromptLogprobs]:
     """Each prompt's log-probabilities in vLLM's shape, keyed by the prompt's index."""
-    found = (event for event in accumulator.others if isinstance(event, PromptScores))
-    return {scores.prompt: [None, *map(_by_id, scores.positions)] for scores in found}
+    return {
+        event.prompt: [None, *map(_by_id, event.positions)]  # a prompt's first token has no score
+        for event in accumulator.others
+        if isinstance(event, PromptScores)
+    }
 
 
 def _by_id(tokens: list[RankedToken]) -> dict[str, RankedAlternative]:

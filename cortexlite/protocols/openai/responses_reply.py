@@ -113,11 +113,11 @@ class ResponseReply(Reply):
         self.response = _new_response(request, model, store)
         self._sequence_numbers = count()
         self._tools_by_name = {offer.tool.name: offer for offer in offered_tools(request.tools)}
-        self._current: AnyItem | None = None
+        self._current: AnyItem | None = None  # the open item, which the next three fields describe
         self._custom_input = CustomInput()
         self._pieces: list[str] = []
         self._logprobs: list[ScoredToken] = []
-        self._final_events: list[bytes] | None = None
+        self._final_events: list[bytes] | None = None  # made by `body`, and sent by `closing`
 
     def body(self, accumulator: Accumulator) -> Response:
         """The finished response. A blocking request replays its deltas through `chunks`.
@@ -165,13 +165,13 @@ class ResponseReply(Reply):
 
     def failure(self, error: CortexliteError) -> Iterator[bytes]:
         detail = error_body(error).error
-        fields = {"code": detail.code, "message": detail.message, "param": detail.param}
-        # The SDK raises only for an event that has an `error` member.
         event = {
             "type": "error",
             "sequence_number": next(self._sequence_numbers),
-            **fields,
-            "error": detail,
+            "code": detail.code,
+            "message": detail.message,
+            "param": detail.param,
+            "error": detail,  # OpenAI's SDK raises only for an event that has this member
         }
         yield sse(event, "error")
 

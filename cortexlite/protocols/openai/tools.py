@@ -156,9 +156,12 @@ def _chosen_names(spec: ToolSpec, offered: list[OfferedTool]) -> list[str]:
     """The names, as the model sees them, of the tools that one entry of `tool_choice` selects."""
     name = spec.definition.name or ""
     if spec.type == "namespace":
-        inner = {tool.name for tool in spec.tools or []}
-        members = (o for o in offered if o.namespace == name and (o.name in inner or not inner))
-        return [offer.tool.name for offer in members]
+        listed = {tool.name for tool in spec.tools or []}  # if empty, the whole namespace is meant
+        return [
+            offer.tool.name
+            for offer in offered
+            if offer.namespace == name and (offer.name in listed or not listed)
+        ]
     if spec.type not in _CLIENT_TOOL_TYPES:
         return []
     exact = [flat_name(spec.namespace, name)]
