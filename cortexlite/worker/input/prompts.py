@@ -100,7 +100,7 @@ class PromptBuilder:
         else:
             check(job.prompt)
             ids = vocabulary.encode(job.prompt, special=job.parse_special)
-            ids = vocabulary.framed(ids) if job.add_special else ids
+            ids = vocabulary.with_special_tokens(ids) if job.add_special else ids
         return Tokens(ids, list(map(vocabulary.piece, ids)) if job.pieces else None)
 
     def text(self, job: Detokenize) -> Text:

@@ -8,7 +8,7 @@ import llama_cpp
 
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Companion
-from cortexlite.worker.llama.backend import complaints
+from cortexlite.worker.llama.backend import recent_warnings
 from cortexlite.worker.llama.model import LlamaModel
 
 
@@ -35,9 +35,9 @@ class Adapters:
         return self._known.setdefault(adapter, adapter)
 
     def _load(self, path: str) -> int:
-        complaints.clear()
+        recent_warnings.clear()
         handle = llama_cpp.llama_adapter_lora_init(self._model.handle, os.fsencode(path))
         if not handle:
-            reason = " ".join(complaints).rpartition("lora adapter: ")[2]
+            reason = " ".join(recent_warnings).rpartition("lora adapter: ")[2]
             raise ModelFailure(f"{path} is not an adapter for {self._model.path}: {reason}")
         return ctypes.cast(handle, ctypes.c_void_p).value or 0

@@ -16,28 +16,28 @@ from cortexlite.ipc.loading import Device
 _WARNING, _ERROR = 3, 4
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 
-complaints: deque[str] = deque(maxlen=50)
+recent_warnings: deque[str] = deque(maxlen=50)
 """llama.cpp's latest warnings and errors. A failed call gives its reason nowhere else."""
 
 
-_listeners: list[list[str]] = []
+_captures: list[list[str]] = []
 
 
 @contextmanager
-def listening() -> Iterator[list[str]]:
+def capture_log() -> Iterator[list[str]]:
     """All that llama.cpp logs inside this block."""
-    _listeners.append([])
+    _captures.append([])
     try:
-        yield _listeners[-1]
+        yield _captures[-1]
     finally:
-        _listeners.pop()
+        _captures.pop()
 
 
 def _record(level: int, text: bytes, _: object) -> None:
-    if _listeners:
-        _listeners[-1].append(text.decode(errors="replace"))
+    if _captures:
+        _captures[-1].append(text.decode(errors="replace"))
     if level in (_WARNING, _ERROR):
-        complaints.append(text.decode(errors="replace").strip())
+        recent_warnings.append(text.decode(errors="replace").strip())
 
 
 log_callback = llama_cpp.llama_log_callback(_record)

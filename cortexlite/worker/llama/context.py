@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
-from cortexlite.worker.llama.backend import complaints, listening
+from cortexlite.worker.llama.backend import capture_log, recent_warnings
 from cortexlite.worker.llama.model import LlamaModel, explain_failure
 
 Floats = NDArray[np.float32]
@@ -56,7 +56,7 @@ class CacheFull(Exception):
     """llama.cpp found no cells for a batch, and has changed nothing."""
 
 
-class Needs(NamedTuple):
+class ContextMemory(NamedTuple):
     """A context's memory, in bytes."""
 
     cache: int
@@ -71,16 +71,16 @@ class CellPositions(Protocol):
     def adopt(self, table: bytes) -> None: ...
 
 
-def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> Needs:
+def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> ContextMemory:
     """llama.cpp gives these sizes only to C++ and to its log."""
-    with listening() as log:
+    with capture_log() as log:
         llama_cpp.llama_free(_open(dry_run, load, cells, slots))
 
     def total(pattern: str) -> int:
         found = (re.search(pattern + r" size = +([\d.]+) MiB", line) for line in log)
         return round(2**20 * sum(float(size[1]) for size in found if size))
 
-    return Needs(total("[:,]"), total("compute buffer"))
+    return ContextMemory(total("[:,]"), total("compute buffer"))
 
 
 class Context:
@@ -99,7 +99,9 @@ class Context:
         self._windowed = bool(model.window)
         self._adapter: Adapter | None = None
         self.slots = slots
-        self.skips_idle_cells = not any("not supported, set to disabled" in c for c in complaints)
+        self.skips_idle_cells = not any(
+            "not supported, set to disabled" in c for c in recent_warnings
+        )
         self._handle = handle
         self._lock = model.lock
         self._memory = llama_cpp.llama_get_memory(handle)
@@ -208,12 +210,12 @@ class Context:
         if status:
             if status == 1:
                 raise CacheFull
-            reason = complaints[-1] if complaints else f"status {status}"
+            reason = recent_warnings[-1] if recent_warnings else f"status {status}"
             raise ModelFailure(f"llama.cpp failed to decode a batch: {reason}")
 
 
 def _open(model: LlamaModel, load: Load, cells: int, slots: int) -> llama_cpp.llama_context_p:
-    complaints.clear()
+    recent_warnings.clear()
     if handle := llama_cpp.llama_init_from_model(model.handle, _params(load, cells, slots)):
         return cast("llama_cpp.llama_context_p", handle)
     raise explain_failure(model.path)

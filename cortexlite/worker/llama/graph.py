@@ -14,7 +14,7 @@ Tensor = ctypes.c_void_p
 _GRAPH_BYTES = 2**17
 
 
-class _Pool(ctypes.Structure):
+class _InitParams(ctypes.Structure):
     _fields_ = (("size", ctypes.c_size_t), ("at", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
 
 
@@ -58,7 +58,7 @@ class Graph(ExitStack):
 
     def op(self, name: str, *arguments: Any) -> Tensor:
         """Call `ggml_NAME`. Each result has its own allocation, whose end a sanitizer can see."""
-        pool = self._pool(4096)
+        pool = self._ggml_context(4096)
         given = [ctypes.c_float(a) if isinstance(a, float) else a for a in arguments]
         tensor = Tensor(ggml(name, pool, *given))
         self._own("backend_buffer_free", ggml("backend_alloc_ctx_tensors", pool, self._backend))
@@ -66,7 +66,7 @@ class Graph(ExitStack):
 
     def compute(self, *results: Tensor) -> list[NDArray[np.float32]]:
         """The values of these F32 tensors, flat."""
-        graph = Tensor(ggml("new_graph", self._pool(_GRAPH_BYTES)))
+        graph = Tensor(ggml("new_graph", self._ggml_context(_GRAPH_BYTES)))
         for result in results:
             ggml("build_forward_expand", graph, result)
         if status := ggml("backend_graph_compute", self._backend, graph, result=ctypes.c_int):
@@ -77,8 +77,8 @@ class Graph(ExitStack):
             for result, size in zip(results, sizes, strict=True)
         ]
 
-    def _pool(self, size: int) -> ctypes.c_void_p:
-        return self._own("free", ggml("init", _Pool(size, None, True)))
+    def _ggml_context(self, size: int) -> ctypes.c_void_p:
+        return self._own("free", ggml("init", _InitParams(size, None, True)))
 
     def _own(self, free: str, address: int | None) -> ctypes.c_void_p:
         handle = ctypes.c_void_p(address)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import llama_cpp
 
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, NoSpace
-from cortexlite.worker.llama.backend import complaints, ggml
+from cortexlite.worker.llama.backend import ggml, recent_warnings
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 
@@ -41,7 +41,7 @@ class LlamaModel:
             names = rf"blk\.({'|'.join(map(str, cpu_experts))})\.ffn_.*exps".encode()
             self._overrides = (_Override * 2)(_Override(names, ggml("backend_cpu_buffer_type")))
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
-        complaints.clear()
+        recent_warnings.clear()
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise explain_failure(path)
@@ -88,7 +88,7 @@ class LlamaModel:
 
 def explain_failure(path: str) -> CortexliteError:
     """Turn llama.cpp's log of a failed load into one line."""
-    log = " ".join(complaints)
+    log = " ".join(recent_warnings)
     if found := re.search(r"unknown model architecture: '(.*?)'", log):
         return ModelFailure(
             f"{path} has the architecture '{found[1]}', which this llama.cpp does not know."
@@ -100,6 +100,6 @@ def explain_failure(path: str) -> CortexliteError:
             f"There is not enough memory to load {path}. "
             "Lower --context or --gpu-layers, or choose a smaller quantisation."
         )
-    reasons = [line for line in complaints if "error" in line or "failed" in line]
+    reasons = [line for line in recent_warnings if "error" in line or "failed" in line]
     reason = " ".join((reasons or ["llama.cpp gave no reason"])[0].split())
     return ModelFailure(f"{path} could not be loaded: {reason}")

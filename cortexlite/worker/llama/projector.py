@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 
 from cortexlite.ipc.errors import ModelFailure
-from cortexlite.worker.llama.backend import complaints, log_callback
+from cortexlite.worker.llama.backend import log_callback, recent_warnings
 from cortexlite.worker.llama.context import BATCH_ROWS, MICRO_BATCH_ROWS, ImageRows
 from cortexlite.worker.llama.model import LlamaModel
 
@@ -35,11 +35,11 @@ class Projector:
         mtmd.mtmd_log_set(log_callback, None)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.print_timings = gpu, threads, False
-        complaints.clear()
+        recent_warnings.clear()
         self._mtmd = mtmd
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not self._handle:
-            reason = re.sub(r"^.*error: ", "", " ".join(" ".join(complaints).split()))
+            reason = re.sub(r"^.*error: ", "", " ".join(" ".join(recent_warnings).split()))
             raise ModelFailure(f"{path} is not a projector for {model.path}: {reason[:300]}")
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._axes = 4 if mtmd.mtmd_decode_use_mrope(self._handle) else 1

@@ -70,7 +70,7 @@ class Vocabulary:
         return [t for t in (tokens[i] for i in range(count.value)) if 0 <= t < self.size]
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_tokens_around(self) -> tuple[list[int], list[int]]:
         """The tokens that the model's own tokenizer puts before and after a text."""
         around = self._tokenize(b"", add_special=True, special=False)
         before = int(self.wordpiece or self.adds_bos)
@@ -81,9 +81,9 @@ class Vocabulary:
         """Whether tokenizing puts a space before the text, as SentencePiece does."""
         return b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
-    def framed(self, tokens: list[int]) -> list[int]:
+    def with_special_tokens(self, tokens: list[int]) -> list[int]:
         """The tokens inside their frame, whichever side of it they had already."""
-        before, after = self.frame
+        before, after = self.special_tokens_around
         if tokens[: len(before)] != before:
             tokens = before + tokens
         return tokens if not after or tokens[-len(after) :] == after else tokens + after

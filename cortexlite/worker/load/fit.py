@@ -5,11 +5,11 @@ from functools import cache
 
 from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
 from cortexlite.ipc.loading import Device, Load, Profile
-from cortexlite.worker.llama.context import MICRO_BATCH_ROWS, Needs
+from cortexlite.worker.llama.context import MICRO_BATCH_ROWS, ContextMemory
 
-Measure = Callable[[int, int], Needs]  # of a context with these cells and slots
+Measure = Callable[[int, int], ContextMemory]  # of a context with these cells and slots
 
-_SLOTS = 64
+_MAX_SLOTS = 64
 _STATES_BYTES = 2**29  # for all slots' states or windows, or an eighth of the weights if more
 _SMALLEST_CONTEXT = 2048  # that is chosen without being asked for
 _SMALLEST_FOR_GPU = 4096  # below this, layers leave the GPU instead
@@ -31,16 +31,16 @@ class Fit:
         *,
         recurrent: bool,
         window: int,
-        companions: int = 0,
+        companion_bytes: int = 0,
     ) -> None:
-        """`companions` is the bytes of a projector and a draft model, which go with the output."""
-        self._companions = companions
+        """`companion_bytes` is for a projector and a draft model, which go with the output."""
+        self._companion_bytes = companion_bytes
         self._load = load
         self._measure = cache(measure)
         self._recurrent = recurrent
         self._window = window
         self._gpus = usable(devices)
-        self._free = sum(max(0, gpu.free - _GPU_RESERVE) for gpu in self._gpus)
+        self._gpu_free = sum(max(0, gpu.free - _GPU_RESERVE) for gpu in self._gpus)
         own = sum(gpu.total for gpu in self._gpus if gpu.own_memory)
         self._budget = load.budget + own * load.budget_adds_gpus
         self._layers = len(load.sizes.layers) + 1  # llama.cpp counts the output too
@@ -58,9 +58,9 @@ class Fit:
         shrunk = f"The context is {context}, to fit the memory budget. " * (context < load.context)
         if load.gpu_layers is not None:
             layers = min(load.gpu_layers, self._layers)
-            return self._plan(context, layers, [], shrunk + "The GPU's layers were asked for.")
+            return self._profile(context, layers, [], shrunk + "The GPU's layers were asked for.")
         if not self._gpus:
-            return self._plan(context, 0, [], shrunk + "There is no GPU.")
+            return self._profile(context, 0, [], shrunk + "There is no GPU.")
         return self._offloaded(context, shrunk)
 
     def _offloaded(self, context: int, shrunk: str) -> Profile:
@@ -69,20 +69,22 @@ class Fit:
         for shorter in self._halved(context, _SMALLEST_FOR_GPU):
             why = f"The context is {shorter}, to fit the GPU. " if shorter < context else shrunk
             for experts in self._expert_choices():
-                if self._on_gpu(shorter, every, experts) <= self._free:
+                if self._gpu_memory(shorter, every, experts) <= self._gpu_free:
                     if experts:
                         why += f"The experts of {len(experts)} layers stay on the CPU. "
-                    return self._plan(shorter, every, experts, why + "Every layer fits the GPU.")
-        fitting = (n for n in range(every) if self._on_gpu(shorter, n, experts) <= self._free)
+                    return self._profile(shorter, every, experts, why + "Every layer fits the GPU.")
+        fitting = (
+            n for n in range(every) if self._gpu_memory(shorter, n, experts) <= self._gpu_free
+        )
         layers = max(fitting, default=0)
         why = f"With a context of {shorter}, the GPU has room for {layers} of {every} layers."
         if not layers:
-            return self._plan(context, 0, [], why)
-        return self._plan(shorter, layers, experts, why)
+            return self._profile(context, 0, [], why)
+        return self._profile(shorter, layers, experts, why)
 
     def _affordable_context(self) -> int:
         for context in self._halved(self._load.context, _SMALLEST_CONTEXT):
-            if (needed := self._memory(context)) <= self._budget:
+            if (needed := self._total_memory(context)) <= self._budget:
                 return context
         raise NoSpace(
             f"{self._load.name} needs about {format_size(needed)} of memory "
@@ -107,39 +109,41 @@ class Fit:
     def _cells(self, context: int) -> int:
         return max(context, self._load.cells)
 
-    def _states(self, context: int, slots: int) -> int:
+    def _extra_slot_bytes(self, context: int, slots: int) -> int:
         """The bytes that all but one of these slots add."""
         cells = self._cells(context)
         return self._measure(cells, slots).cache - self._measure(cells, 1).cache
 
     def _slots(self, context: int) -> int:
-        slots, allowed = _SLOTS, max(_STATES_BYTES, self._load.sizes.total // 8)
+        slots, allowed = _MAX_SLOTS, max(_STATES_BYTES, self._load.sizes.total // 8)
         generates = self._load.task == "generation"
-        while generates and slots > 2 and (states := self._states(context, slots)) > allowed:
+        while (
+            generates and slots > 2 and (states := self._extra_slot_bytes(context, slots)) > allowed
+        ):
             slots = max(2, min(slots * allowed // states, slots * 3 // 4))
         return slots
 
-    def _needs(self, context: int) -> Needs:
+    def _context_memory(self, context: int) -> ContextMemory:
         return self._measure(self._cells(context), self._slots(context))
 
-    def _memory(self, context: int) -> int:
-        weights = self._load.sizes.total + self._companions
-        return weights + sum(self._needs(context)) + _PROCESS_BYTES
+    def _total_memory(self, context: int) -> int:
+        weights = self._load.sizes.total + self._companion_bytes
+        return weights + sum(self._context_memory(context)) + _PROCESS_BYTES
 
-    def _on_gpu(self, context: int, layers: int, cpu_experts: list[int]) -> int:
+    def _gpu_memory(self, context: int, layers: int, cpu_experts: list[int]) -> int:
         """llama.cpp offloads the output first, and then the last layers."""
         if not layers:
             return 0
-        sizes, needs = self._load.sizes, self._needs(context)
+        sizes, needs = self._load.sizes, self._context_memory(context)
         moved = range(self._layers - layers, self._layers - 1)
         weights = sum(sizes.layers[n] - sizes.experts[n] * (n in cpu_experts) for n in moved)
         share = len(moved) / max(len(sizes.layers), 1)
-        weights += sizes.output + self._companions
+        weights += sizes.output + self._companion_bytes
         return weights + round(needs.cache * share) + needs.compute
 
-    def _plan(self, context: int, layers: int, cpu_experts: list[int], reason: str) -> Profile:
+    def _profile(self, context: int, layers: int, cpu_experts: list[int], reason: str) -> Profile:
         cells, slots = self._cells(context), self._slots(context)
-        states = self._states(context, slots) if self._load.task == "generation" else 0
+        states = self._extra_slot_bytes(context, slots) if self._load.task == "generation" else 0
         return Profile(
             max_length=context,
             cells=cells,
@@ -150,8 +154,8 @@ class Fit:
             state_bytes=states // (slots - 1),
             gpu_layers=layers,
             cpu_experts=cpu_experts,
-            memory=self._memory(context),
-            gpu_memory=self._on_gpu(context, layers, cpu_experts),
+            memory=self._total_memory(context),
+            gpu_memory=self._gpu_memory(context, layers, cpu_experts),
             budget=self._budget,
             reason=reason,
         )

@@ -40,15 +40,15 @@ def profile(load: Load) -> Profile:
                 f"{load.path} is not a decoder-only model, and no other kind generates."
             )
         sizes = partial(measure, dry_run, load)
-        companions = load.projector.size + _ENCODER_BYTES if load.projector else 0
-        companions += _measure_draft(load, dry_run)
+        companion_bytes = load.projector.size + _ENCODER_BYTES if load.projector else 0
+        companion_bytes += _measure_draft(load, dry_run)
         return Fit(
             load,
             gpus(),
             sizes,
             recurrent=dry_run.recurrent,
             window=dry_run.window,
-            companions=companions,
+            companion_bytes=companion_bytes,
         ).profile()
     finally:
         dry_run.free()

@@ -28,7 +28,7 @@ _NOT_FINITE = Failed.of(ModelFailure("The model gave NaN. Its weights may be dam
 _OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 
 
-class _Pooling(Packer):
+class _PoolingRunner(Packer):
     def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
         self._context = Context(model, load, SLOTS)
         super().__init__(self._vectors, min(step_budget.pack, load.context))
@@ -65,7 +65,7 @@ class _Pooling(Packer):
         )
 
 
-class EmbeddingRunner(_Pooling):
+class EmbeddingRunner(_PoolingRunner):
     def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         assert isinstance(job, Embed)
         if job.dimensions and job.dimensions > self._model.dimensions:
@@ -93,18 +93,18 @@ class EmbeddingRunner(_Pooling):
             given = self._encode(given, where, truncate=truncate, special=True)
         else:
             self._vocabulary.check(given, f"'{where}'", "input", _TIKTOKEN_HINT)
-        tokens = self._vocabulary.framed(given)
+        tokens = self._vocabulary.with_special_tokens(given)
         if not tokens:
             raise InvalidInput(f"'{where}' has no tokens.", "input")
         if len(tokens) <= self._length:
             return tokens
         if not truncate:
             raise self._too_long(where, str(len(tokens)))
-        after = self._vocabulary.frame[1]
+        after = self._vocabulary.special_tokens_around[1]
         return tokens[: self._length - len(after)] + after
 
 
-class RerankRunner(_Pooling):
+class RerankRunner(_PoolingRunner):
     def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
         super().__init__(model, load, emit, step_budget)
         self._template = model.template("rerank")
@@ -147,7 +147,7 @@ class RerankRunner(_Pooling):
             head, _, tail = self._template.partition(self._lead + "{document}")
             head = head.replace("{query}", self._guard.hide(query))
             return self._guard.encode(head), self._guard.encode(tail)
-        before, after = vocabulary.frame
+        before, after = vocabulary.special_tokens_around
         doubled = vocabulary.adds_sep and vocabulary.adds_eos and not vocabulary.wordpiece
         separator = [vocabulary.sep] if doubled and vocabulary.sep is not None else []
         return before + tokens + after + separator, after

@@ -10,7 +10,7 @@ from cortexlite.ipc.errors import NoSpace
 from cortexlite.ipc.loading import Device
 from cortexlite.models import model as store
 from cortexlite.pool.sizing import LoadOptions, describe_load
-from cortexlite.worker.llama.backend import listening
+from cortexlite.worker.llama.backend import capture_log
 from cortexlite.worker.llama.context import measure
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.load.fit import Fit
@@ -84,7 +84,7 @@ def test_sliding_layers_cost_their_windows(plan):
 
 def test_llama_cpp_is_told_which_experts_stay(tmp_path):
     path = shapes.write(tmp_path / "mixture.gguf", "qwen3-coder-30b")
-    with listening() as log:
+    with capture_log() as log:
         LlamaModel(str(path), cpu_experts=[1, 40], repack=False, dry_run=True)
     path.unlink()
     moved = re.findall(r"blk\.(\d+)\.ffn_(\w+)_exps.*overridden", "".join(log))

@@ -31,7 +31,7 @@ def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in checkpoint.tensors():
         stem, _, suffix = name.removeprefix("bert.").rpartition(".")
         if stem in _HEAD:
-            if _ranks(checkpoint):
+            if _is_reranker(checkpoint):
                 yield f"{_HEAD[stem]}.{suffix}", tensor
         elif suffix not in ("position_ids", "token_type_ids"):
             renamed = names.get_name(stem)
@@ -40,12 +40,12 @@ def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:
             yield f"{renamed}.{suffix}", tensor
 
 
-def _ranks(checkpoint: HubCheckpoint) -> bool:
+def _is_reranker(checkpoint: HubCheckpoint) -> bool:
     return bool(checkpoint.config["architectures"] == ["BertForSequenceClassification"])
 
 
 def _pooling(checkpoint: HubCheckpoint) -> PoolingType:
-    if _ranks(checkpoint):
+    if _is_reranker(checkpoint):
         if len(checkpoint.config.get("id2label", ())) != 1:
             raise checkpoint.refusal("it is a classifier with several labels, not a reranker")
         return PoolingType.RANK

@@ -36,7 +36,7 @@ def encoder(checkpoint: HubCheckpoint) -> HubCheckpoint:
 
 
 def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
-    vision, pictures = encoder(checkpoint), checkpoint.json("preprocessor_config.json")
+    vision, preprocessor = encoder(checkpoint), checkpoint.json("preprocessor_config.json")
     vision.require(hidden_act="gelu_pytorch_tanh", num_channels=3)
     config = vision.config
     writer.add_type("mmproj")
@@ -52,9 +52,9 @@ def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     writer.add_vision_attention_layernorm_eps(config["layer_norm_eps"])
     writer.add_vision_use_gelu(True)
     writer.add_vision_projector_scale_factor(checkpoint.config["scale_factor"])
-    writer.add_vision_image_mean(pictures["image_mean"])
-    writer.add_vision_image_std(pictures["image_std"])
-    writer.add_uint32("clip.vision.preproc_image_size", pictures["size"]["longest_edge"])
+    writer.add_vision_image_mean(preprocessor["image_mean"])
+    writer.add_vision_image_std(preprocessor["image_std"])
+    writer.add_uint32("clip.vision.preproc_image_size", preprocessor["size"]["longest_edge"])
 
 
 def tensors(checkpoint: HubCheckpoint) -> Iterator[tuple[str, Tensor]]:

@@ -21,15 +21,15 @@ def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    advice = checkpoint.json("generation_config.json")
+    sampling = checkpoint.json("generation_config.json")
     for key, add in (
         ("temperature", writer.add_sampling_temp),
         ("top_p", writer.add_sampling_top_p),
         ("top_k", writer.add_sampling_top_k),
         ("min_p", writer.add_sampling_min_p),
     ):
-        if advice.get(key) is not None:
-            add(advice[key])
+        if sampling.get(key) is not None:
+            add(sampling[key])
     write_bpe(writer, checkpoint)
 
 

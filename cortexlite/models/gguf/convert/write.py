@@ -18,10 +18,10 @@ from cortexlite.models.progress import Progress, Report
 FORMAT = 1
 """Stored in each file as `cortexlite.format`."""
 
-_SEEING = "Idefics3ForConditionalGeneration"
+_IDEFICS3 = "Idefics3ForConditionalGeneration"
 _ARCHITECTURES = {
     "LlamaForCausalLM": ("llama", llama),
-    _SEEING: ("llama", llama),
+    _IDEFICS3: ("llama", llama),
     "BertModel": ("bert", bert),
     "BertForSequenceClassification": ("bert", bert),
 }
@@ -32,7 +32,7 @@ _FILE_TYPES = {
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
     "F32": gguf.LlamaFileType.ALL_F32,
 }
-_KEPT_EXACT = ("position_embd.", "token_types.", "cls.", "v.patch_embd.", "v.position_embd.")
+_ALWAYS_F32 = ("position_embd.", "token_types.", "cls.", "v.patch_embd.", "v.position_embd.")
 
 
 def weight_type(checkpoint: HubCheckpoint, wanted: str | None) -> str:
@@ -62,7 +62,7 @@ def loaded_share(checkpoint: HubCheckpoint, kind: str) -> float:
 
 
 def has_projector(checkpoint: HubCheckpoint) -> bool:
-    return bool(checkpoint.config["architectures"][0] == _SEEING)
+    return bool(checkpoint.config["architectures"][0] == _IDEFICS3)
 
 
 def write_gguf(checkpoint: HubCheckpoint, kind: str, target: Path, report: Report) -> None:
@@ -134,7 +134,7 @@ def _add_tensors(
 
 
 def _tensor_type(name: str, tensor: Tensor, wanted: TensorType) -> TensorType:
-    if tensor.ndim == 1 or name.startswith(_KEPT_EXACT):
+    if tensor.ndim == 1 or name.startswith(_ALWAYS_F32):
         return TensorType.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
     return TensorType.F16 if tensor.shape[-1] % block else wanted
