@@ -30,7 +30,8 @@ def main() -> None:
         # Imported only now, so that nothing native can write to the pipe.
         from cortexlite.worker.intake import Intake
         from cortexlite.worker.llama.vocabulary import STACK_BYTES
-        from cortexlite.worker.load.open import describe_build, load_runner, profile
+        from cortexlite.worker.load.measure import profile
+        from cortexlite.worker.load.open import describe_build, load_runner
 
         events: list[tuple[int, Event]] = []
         try:
