@@ -1,4 +1,4 @@
-"""A LoRA adapter's weights."""
+"""Loads a model's LoRA adapters."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ from cortexlite.worker.llama.model import LlamaModel
 class Adapter(NamedTuple):
     """One adapter at one strength."""
 
-    weights: int
+    weights: int  # the address of its llama_adapter_lora
     scale: float
 
 
@@ -25,11 +25,13 @@ class Adapters:
     def __init__(self, model: LlamaModel) -> None:
         self._model = model
         self._weights: dict[Companion, int] = {}
-        self._known: dict[Adapter, Adapter] = {}  # the engine compares them by identity
+        self._known: dict[Adapter, Adapter] = {}  # interned, since they are compared with `is`
 
     def get(self, file: Companion, scale: float) -> Adapter:
         if file not in self._weights:
-            with self._model.lock:  # a step reads the model's list of adapters
+            # A decode reads the model's list of adapters, which a load changes. Another intake
+            # thread may load the same file while this one waits for the lock.
+            with self._model.lock:
                 self._weights[file] = self._weights.get(file) or self._load(file.path)
         adapter = Adapter(self._weights[file], scale)
         return self._known.setdefault(adapter, adapter)

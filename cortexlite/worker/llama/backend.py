@@ -13,8 +13,8 @@ import llama_cpp
 
 from cortexlite.ipc.loading import Device
 
-_WARNING, _ERROR = 3, 4
-_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
+_WARNING, _ERROR = 3, 4  # ggml_log_level
+_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
 
 recent_warnings: deque[str] = deque(maxlen=50)
 """llama.cpp's latest warnings and errors. A failed call gives its reason nowhere else."""
@@ -25,7 +25,7 @@ _captures: list[list[str]] = []
 
 @contextmanager
 def capture_log() -> Iterator[list[str]]:
-    """All that llama.cpp logs inside this block."""
+    """Collect all that llama.cpp logs inside this block, at any level."""
     _captures.append([])
     try:
         yield _captures[-1]
@@ -44,13 +44,6 @@ log_callback = llama_cpp.llama_log_callback(_record)
 llama_cpp.llama_log_set(log_callback, ctypes.c_void_p(0))
 
 
-def _start() -> None:
-    """A portable build has a CPU library for each kind of processor, and loads the best."""
-    if not ggml("backend_reg_count", result=ctypes.c_size_t):
-        ggml("backend_load_all_from_path", os.fsencode(llama_cpp.llama_cpp._base_path))
-    llama_cpp.llama_backend_init()
-
-
 def features() -> str:
     return str(llama_cpp.llama_print_system_info().decode().strip(" |"))
 
@@ -58,26 +51,23 @@ def features() -> str:
 def gpus() -> list[Device]:
     if not llama_cpp.llama_supports_gpu_offload():
         return []
-    return [device for device, kind in devices() if kind in (_GPU, _INTEGRATED_GPU)]
-
-
-def devices() -> list[tuple[Device, int]]:
-    """Every ggml device with its type."""
     found = []
     for index in range(ggml("backend_dev_count", result=ctypes.c_size_t)):
         handle = ctypes.c_void_p(ggml("backend_dev_get", ctypes.c_size_t(index)))
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        ggml("backend_dev_memory", handle, ctypes.byref(free), ctypes.byref(total))
         kind = ggml("backend_dev_type", handle, result=ctypes.c_int)
-        device = Device(
-            name=_text("backend_dev_name", handle),
-            description=_text("backend_dev_description", handle).strip(),
-            free=free.value,
-            total=total.value,
-            own_memory=kind == _GPU and sys.platform != "darwin",
-            integrated=kind == _INTEGRATED_GPU,
-        )
-        found.append((device, kind))
+        if kind in (_GPU, _INTEGRATED_GPU):
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml("backend_dev_memory", handle, ctypes.byref(free), ctypes.byref(total))
+            found.append(
+                Device(
+                    name=_text("backend_dev_name", handle),
+                    description=_text("backend_dev_description", handle).strip(),
+                    free=free.value,
+                    total=total.value,
+                    own_memory=kind == _GPU and sys.platform != "darwin",
+                    integrated=kind == _INTEGRATED_GPU,
+                )
+            )
     return found
 
 
@@ -107,7 +97,8 @@ def _text(name: str, *arguments: Any) -> str:
 
 @cache
 def _function(name: str, result: Any) -> Any:
-    # A wheel has several copies of each library. Through llama's, POSIX finds the ones in use.
+    # A wheel has several copies of each library. On POSIX, a lookup in libllama also searches
+    # the copies that it has loaded, so it goes first. Windows needs each library by name.
     libraries = map(_library, ("llama", "ggml-base", "ggml"))
     function = next(library[name] for library in libraries if hasattr(library, name))
     function.restype = result
@@ -120,4 +111,7 @@ def _library(name: str) -> Any:
     return binding.load_shared_library(name, binding._base_path)
 
 
-_start()
+# A portable build has a CPU library for each kind of processor, and this loads the best.
+if not ggml("backend_reg_count", result=ctypes.c_size_t):
+    ggml("backend_load_all_from_path", os.fsencode(llama_cpp.llama_cpp._base_path))
+llama_cpp.llama_backend_init()

@@ -20,10 +20,13 @@ from cortexlite.worker.llama.model import LlamaModel, explain_failure
 Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
 
-_COUNT = struct.Struct("<Q")  # a state opens with this many bytes of `CellPositions`
+# A saved state is the size of the `CellPositions` table, that table, and then llama.cpp's state.
+_TABLE_SIZE = struct.Struct("<Q")
+_ANY = -1  # llama.cpp's open end, in a range of positions
+_NO_KV_SLOT = 1  # llama_decode's status when the cache has no room
 
-BATCH_ROWS = 2048
-MICRO_BATCH_ROWS = 512
+BATCH_ROWS = 2048  # n_batch
+MICRO_BATCH_ROWS = 512  # n_ubatch
 MAX_OUTPUTS = 128
 """Rows of logits in one batch. Each costs four bytes for every token of the vocabulary."""
 
@@ -37,14 +40,18 @@ _KV_TYPES = {
 class Run(NamedTuple):
     """Consecutive tokens of one sequence. Logits come back for the last `outputs` of them."""
 
-    slot: int
-    position: int
+    slot: int  # llama.cpp's sequence id
+    position: int  # of the first token
     tokens: Sequence[int]
     outputs: int
 
 
 class ImageRows(NamedTuple):
-    """An encoded slice. Its cells' positions are `origin + shift * start`, on one axis or four."""
+    """An encoded slice of an image, with a row for each of its KV cells.
+
+    Placed at `start`, its cells have the positions `origin + shift * start`. Those have one axis,
+    or four with M-RoPE.
+    """
 
     embeddings: Floats
     origin: NDArray[np.int32]
@@ -59,12 +66,12 @@ class CacheFull(Exception):
 class ContextMemory(NamedTuple):
     """A context's memory, in bytes."""
 
-    cache: int
+    cache: int  # the KV cache, and any recurrent states
     compute: int
 
 
 class CellPositions(Protocol):
-    """What our kernels know of each cell's position, which must travel with the cell."""
+    """Our kernels' table of each KV cell's position. It is saved and restored with the cells."""
 
     def export(self) -> bytes: ...
 
@@ -72,7 +79,7 @@ class CellPositions(Protocol):
 
 
 def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> ContextMemory:
-    """llama.cpp gives these sizes only to C++ and to its log."""
+    """Read a context's sizes from llama.cpp's log, since its C API does not give them."""
     with capture_log() as log:
         llama_cpp.llama_free(_open(dry_run, load, cells, slots))
 
@@ -80,33 +87,32 @@ def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> ContextM
         found = (re.search(pattern + r" size = +([\d.]+) MiB", line) for line in log)
         return round(2**20 * sum(float(size[1]) for size in found if size))
 
-    return ContextMemory(total("[:,]"), total("compute buffer"))
+    return ContextMemory(cache=total("[:,]"), compute=total("compute buffer"))
 
 
 class Context:
     def __init__(self, model: LlamaModel, load: Load, slots: int) -> None:
-        self._longest = min(load.context, model.trained_context or load.context)
-        self.cells = max(self._longest, load.cells)
-        handle = _open(model, load, self.cells, slots)
-        if load.task != "generation" and llama_cpp.llama_pooling_type(handle) <= 0:
+        self._max_length = min(load.context, model.trained_context or load.context)
+        self.cells = max(self._max_length, load.cells)
+        self.slots = slots
+        self._model = model
+        self._handle = _open(model, load, self.cells, slots)
+        if load.task != "generation" and llama_cpp.llama_pooling_type(self._handle) <= 0:
             raise ModelFailure(
                 f"{model.path} does not say how to pool its tokens into one vector. "
                 "Use a GGUF file that has a pooling_type."
             )
-        self.places: CellPositions | None = None
-        # Its own copy waits for the next batch, and would then undo a restored checkpoint.
-        self._copies_late = (model.metadata("general.architecture") or "").startswith("deepseek4")
-        self._windowed = bool(model.window)
-        self._adapter: Adapter | None = None
-        self.slots = slots
+        # Only flash attention skips other sequences' cells. llama.cpp warns if it turns that off.
         self.skips_idle_cells = not any(
-            "not supported, set to disabled" in c for c in recent_warnings
+            "not supported, set to disabled" in line for line in recent_warnings
         )
-        self._handle = handle
-        self._lock = model.lock
-        self._memory = llama_cpp.llama_get_memory(handle)
-        self._vocabulary_size = model.vocabulary.size
-        self._max_rows = llama_cpp.llama_n_batch(handle)
+        self.places: CellPositions | None = None  # the owner sets it, if our kernels run
+        # For DeepSeek 4, llama.cpp puts off a copy of a sequence until the next batch. By then the
+        # copy would overwrite a restored checkpoint.
+        self._defers_copies = (model.metadata("general.architecture") or "").startswith("deepseek4")
+        self._adapter: Adapter | None = None
+        self._memory: Any = llama_cpp.llama_get_memory(self._handle)  # None for an encoder
+        self._max_rows = llama_cpp.llama_n_batch(self._handle)
         self._batch = _Batch(self._max_rows, slots)
 
     def decode(self, runs: Sequence[Run]) -> Floats:
@@ -115,16 +121,16 @@ class Context:
         if outputs > MAX_OUTPUTS:
             raise ValueError(f"{outputs} outputs in one batch")
         self._process(runs, None)
+        shape = (outputs, self._model.vocabulary.size)
         if not outputs:
-            return np.empty((0, self._vocabulary_size), np.float32)
-        logits = llama_cpp.llama_get_logits(self._handle)
-        return np.ctypeslib.as_array(logits, (outputs, self._vocabulary_size))
+            return np.empty(shape, np.float32)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape)
 
     def decode_image(self, slot: int, position: int, rows: ImageRows) -> None:
         positions = np.ascontiguousarray(rows.origin + rows.shift * position, np.int32)
         llama_cpp.llama_set_causal_attn(self._handle, rows.causal)
         try:
-            run = Run(slot, position, [0] * len(rows.embeddings), 0)
+            run = Run(slot, position, [0] * len(rows.embeddings), outputs=0)  # the ids are unused
             self._process([run], rows.embeddings, positions)
         finally:
             llama_cpp.llama_set_causal_attn(self._handle, True)
@@ -132,7 +138,8 @@ class Context:
     def use(self, adapter: Adapter | None) -> None:
         """Apply this adapter, or none, to all that is decoded from now on."""
         if adapter is not self._adapter:
-            self._adapter, chosen = adapter, [adapter] if adapter else []
+            self._adapter = adapter
+            chosen = [adapter] if adapter else []
             weights = (ctypes.c_void_p * 1)(*(one.weights for one in chosen))
             scales = (ctypes.c_float * 1)(*(one.scale for one in chosen))
             pointer: Any = ctypes.cast(
@@ -144,7 +151,7 @@ class Context:
         self, inputs: Sequence[Sequence[int]], width: int, rows: Floats | None = None
     ) -> Floats:
         """One pooled vector for each input. `rows` stands in for the tokens' own embeddings."""
-        if any(len(tokens) > self._longest for tokens in inputs):
+        if any(len(tokens) > self._max_length for tokens in inputs):
             raise ValueError("an input is longer than the context")
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)
@@ -153,45 +160,50 @@ class Context:
         return np.array([np.ctypeslib.as_array(vector, (width,)) for vector in vectors])
 
     def fork(self, source: int, target: int) -> None:
-        """Give `target` all of `source`. Some kinds of memory abort if asked for a part."""
-        assert self._memory
-        if not self._copies_late:
-            llama_cpp.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-            return
-        state = self.save(source, partial=False)
-        if state is None or not self.restore(target, state, partial=False):
-            raise ModelFailure("llama.cpp failed to copy a sequence.")
+        """Copy all of slot `source` to `target`. Some kinds of cache abort on a partial copy."""
+        if self._defers_copies:
+            state = self.save(source, partial=False)
+            if state is None or not self.restore(target, state, partial=False):
+                raise ModelFailure("llama.cpp failed to copy a sequence.")
+        else:
+            llama_cpp.llama_memory_seq_cp(self._memory, source, target, _ANY, _ANY)
 
     def save(self, slot: int, *, partial: bool, limit: int = sys.maxsize) -> State | None:
-        """A slot's state, if within the limit. The partial one is what cannot be cut short."""
+        """A slot's state, or None if it is over `limit` bytes or llama.cpp fails.
+
+        A partial state has only what cannot be truncated: a recurrent state or a sliding window.
+        """
         size = llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, partial)
         if size > limit:
             return None
-        table = self.places.export() if self.places and (self._windowed or not partial) else b""
-        state = np.empty(_COUNT.size + len(table) + size, np.uint8)
-        state[: len(state) - size] = np.frombuffer(_COUNT.pack(len(table)) + table, np.uint8)
-        own = state[len(state) - size :].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        written = llama_cpp.llama_state_seq_get_data_ext(self._handle, own, size, slot, partial)
+        has_cells = self._model.window or not partial
+        table = self.places.export() if self.places and has_cells else b""
+        start = _TABLE_SIZE.size + len(table)
+        state = np.empty(start + size, np.uint8)
+        state[:start] = np.frombuffer(_TABLE_SIZE.pack(len(table)) + table, np.uint8)
+        data = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, size, slot, partial)
         return state if written == size else None
 
     def restore(self, slot: int, state: State, *, partial: bool) -> bool:
-        """False if there was no room, and then the slot must be emptied."""
-        start = _COUNT.size + _COUNT.unpack_from(state.data)[0]
-        own = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        size = len(state) - start
-        read = llama_cpp.llama_state_seq_set_data_ext(self._handle, own, size, slot, partial)
-        if self.places and start > _COUNT.size:
-            self.places.adopt(state[_COUNT.size : start].tobytes())
+        """Load a saved state. False if there was no room: the caller must then empty the slot."""
+        (table_size,) = _TABLE_SIZE.unpack_from(state.data)
+        start = _TABLE_SIZE.size + table_size
+        data = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+        read = llama_cpp.llama_state_seq_set_data_ext(
+            self._handle, data, len(state) - start, slot, partial
+        )
+        if self.places and table_size:
+            self.places.adopt(state[_TABLE_SIZE.size : start].tobytes())
         return bool(read)
 
     def truncate(self, slot: int, length: int) -> None:
-        assert self._memory
-        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length or -1, -1):
+        """Keep a slot's first `length` positions."""
+        if not llama_cpp.llama_memory_seq_rm(self._memory, slot, length or _ANY, _ANY):
             raise ValueError("this model cannot drop part of a sequence")
 
     def first_position(self, slot: int) -> int:
         """The earliest position still held. Only a sliding window moves it past 0."""
-        assert self._memory
         return int(llama_cpp.llama_memory_seq_pos_min(self._memory, slot))
 
     def _process(
@@ -205,11 +217,11 @@ class Context:
         batch = self._batch.fill(runs, rows)
         if positions is not None:
             batch.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
-        with self._lock:
+        with self._model.lock:
             status = llama_cpp.llama_decode(self._handle, batch)
+        if status == _NO_KV_SLOT:
+            raise CacheFull
         if status:
-            if status == 1:
-                raise CacheFull
             reason = recent_warnings[-1] if recent_warnings else f"status {status}"
             raise ModelFailure(f"llama.cpp failed to decode a batch: {reason}")
 
@@ -226,7 +238,7 @@ def _params(load: Load, cells: int, slots: int) -> llama_cpp.llama_context_param
     params.n_seq_max = slots
     params.n_threads = params.n_threads_batch = load.threads
     params.kv_unified = True
-    params.swa_full = False  # a window for each slot, and one micro-batch
+    params.swa_full = False  # sliding layers hold a window for each slot, plus a micro-batch
     params.no_perf = True
     # llama.cpp clips the batch to the context, and aborts if the outputs then outnumber it.
     params.n_ctx = max(cells, 256)
@@ -245,16 +257,16 @@ def _params(load: Load, cells: int, slots: int) -> llama_cpp.llama_context_param
 class _Batch:
     """A llama_batch over numpy arrays.
 
-    Its successor, llama_batch_ext, takes three calls for each token, and every call gives up the
-    GIL to whatever the intake thread is doing.
+    The newer llama_batch_ext takes three calls for each token, and every call would release the
+    GIL to a busy intake thread.
     """
 
     def __init__(self, capacity: int, slots: int) -> None:
         self._tokens = np.zeros(capacity, np.int32)
         self._positions = np.zeros(capacity, np.int32)
-        self._wanted = np.zeros(capacity, np.int8)
+        self._outputs = np.zeros(capacity, np.int8)
         self._slot_pointers = np.zeros(capacity, np.uintp)
-        self._ones = np.ones(capacity, np.int32)
+        self._ones = np.ones(capacity, np.int32)  # each token is in one sequence
         self._slot_ids = np.arange(slots, dtype=np.int32)
         self._first_slot = self._slot_ids.ctypes.data
         ints = ctypes.POINTER(ctypes.c_int32)
@@ -263,7 +275,7 @@ class _Batch:
             pos=self._positions.ctypes.data_as(ints),
             n_seq_id=self._ones.ctypes.data_as(ints),
             seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(ints)),
-            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
     def fill(self, runs: Sequence[Run], rows: Floats | None) -> llama_cpp.llama_batch:
@@ -273,8 +285,8 @@ class _Batch:
             self._tokens[start:end] = tokens
             self._positions[start:end] = np.arange(position, position + len(tokens))
             self._slot_pointers[start:end] = self._first_slot + slot * self._slot_ids.itemsize
-            self._wanted[start:end] = 0
-            self._wanted[end - outputs : end] = 1
+            self._outputs[start:end] = 0
+            self._outputs[end - outputs : end] = 1
         batch = llama_cpp.llama_batch.from_buffer_copy(self._struct)
         batch.n_tokens = end
         if rows is not None:

@@ -1,4 +1,8 @@
-"""Keeps control tokens the template's own: a client's `<|im_end|>` stays plain text."""
+"""Keeps a client's text from becoming control tokens: its `<|im_end|>` stays plain text.
+
+`hide` swaps each such spelling for a placeholder before the template renders. `encode` then makes
+control tokens only of the spellings that the template wrote, and turns placeholders back to text.
+"""
 
 import re
 import secrets
@@ -19,10 +23,10 @@ def image_mark(number: int) -> str:
 
 
 def any_of(words: Iterable[str]) -> str:
-    """A regex for the longest of the words. As a trie, a thousand cost little more than one."""
+    """A regex for any of the words, longest first. It is a trie, so many words are still fast."""
     words = sorted(set(words))
     if not words:
-        return "(?!)"
+        return "(?!)"  # matches nothing
     stem = commonprefix(words)  # noqa: RUF071 (these are not paths)
     tails = [word[len(stem) :] for word in words]
     branches = [any_of(group) for first, group in groupby(tails, lambda tail: tail[:1]) if first]
@@ -33,9 +37,9 @@ def any_of(words: Iterable[str]) -> str:
 class ControlGuard:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._ids = vocabulary.control_ids
+        self._ids = vocabulary.control_ids  # by spelling
         self._spelling = re.compile(f"({any_of(self._ids)})")
-        # Digits pass unchanged through trim, upper and tojson.
+        # A placeholder is all digits, which a template's trim, upper and tojson leave alone.
         self._nonce = f"9{secrets.randbelow(10**19):019}"
         self._placeholder = re.compile(self._nonce + r"(\d{7})")
 
@@ -53,6 +57,7 @@ class ControlGuard:
     def encode(self, text: str) -> list[int]:
         """Tokenize a prompt that was rendered from hidden data. Image n becomes the id ~n."""
         tokens = []
+        # Splitting on a group puts plain text at the even indexes, and matches at the odd ones.
         for index, run in enumerate(_IMAGE_MARK.split(text)):
             tokens += [~int(run)] if index % 2 else self._encode_text(run)
         return tokens

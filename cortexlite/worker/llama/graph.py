@@ -1,4 +1,4 @@
-"""Small ggml graphs of our own, computed on the CPU, to check one set of kernels by another."""
+"""Builds and computes small ggml graphs on the CPU, to compare our kernels with llama.cpp's."""
 
 import ctypes
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ _GRAPH_BYTES = 2**17
 
 
 class _InitParams(ctypes.Structure):
-    _fields_ = (("size", ctypes.c_size_t), ("at", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
 
 
 @cache
@@ -51,17 +51,17 @@ class Graph(ExitStack):
 
     def tensor(self, values: NDArray[Any], kind: str = "F32") -> Tensor:
         tensor = self.empty(values.shape, kind)
-        exact = {"I32": np.int32, "I64": np.int64}.get(kind)
-        data = np.ascontiguousarray(values, exact) if exact else quantise(values, kind)
+        integer = {"I32": np.int32, "I64": np.int64}.get(kind)
+        data = np.ascontiguousarray(values, integer) if integer else quantise(values, kind)
         ctypes.memmove(ggml("get_data", tensor), data.ctypes.data, data.nbytes)
         return tensor
 
     def op(self, name: str, *arguments: Any) -> Tensor:
-        """Call `ggml_NAME`. Each result has its own allocation, whose end a sanitizer can see."""
-        pool = self._ggml_context(4096)
+        """Call `ggml_NAME`. Each result is its own allocation, so a sanitizer sees overruns."""
+        context = self._ggml_context(4096)
         given = [ctypes.c_float(a) if isinstance(a, float) else a for a in arguments]
-        tensor = Tensor(ggml(name, pool, *given))
-        self._own("backend_buffer_free", ggml("backend_alloc_ctx_tensors", pool, self._backend))
+        tensor = Tensor(ggml(name, context, *given))
+        self._own("backend_buffer_free", ggml("backend_alloc_ctx_tensors", context, self._backend))
         return tensor
 
     def compute(self, *results: Tensor) -> list[NDArray[np.float32]]:
@@ -81,6 +81,7 @@ class Graph(ExitStack):
         return self._own("free", ggml("init", _InitParams(size, None, True)))
 
     def _own(self, free: str, address: int | None) -> ctypes.c_void_p:
+        """A handle that is passed to `ggml_FREE` when this graph closes."""
         handle = ctypes.c_void_p(address)
         self.callback(ggml, free, handle)
         return handle

@@ -1,4 +1,4 @@
-"""A loaded model's weights and facts."""
+"""Loads a model's weights, and explains a load that fails."""
 
 import ctypes
 import os
@@ -13,12 +13,12 @@ from cortexlite.worker.llama.backend import ggml, recent_warnings
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 
-class _Override(ctypes.Structure):
+class _BufferOverride(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class LlamaModel:
-    """Lives as long as its process: a worker unloads by exiting."""
+    """A llama_model. Only a dry run is ever closed, since a worker unloads by exiting."""
 
     def __init__(
         self,
@@ -39,7 +39,10 @@ class LlamaModel:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         if cpu_experts:
             names = rf"blk\.({'|'.join(map(str, cpu_experts))})\.ffn_.*exps".encode()
-            self._overrides = (_Override * 2)(_Override(names, ggml("backend_cpu_buffer_type")))
+            # As --override-tensor does. The array's second entry stays null, and ends it.
+            self._overrides = (_BufferOverride * 2)(
+                _BufferOverride(names, ggml("backend_cpu_buffer_type"))
+            )
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         recent_warnings.clear()
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
@@ -48,32 +51,21 @@ class LlamaModel:
         vocabulary = llama_cpp.llama_model_get_vocab(handle)
         assert vocabulary is not None
         self.path = path
-        self.lock = threading.Lock()
+        self.lock = threading.Lock()  # held while a batch decodes or an adapter loads
         self.handle = handle
         self.vocabulary = Vocabulary(vocabulary)
         self.trained_context = llama_cpp.llama_model_n_ctx_train(handle)
-        self.window = llama_cpp.llama_model_n_swa(handle)
+        self.window = llama_cpp.llama_model_n_swa(handle)  # of sliding-window attention, or 0
+        self.dimensions = llama_cpp.llama_model_n_embd_out(handle)  # of an embedder's vectors
+        self.labels = llama_cpp.llama_model_n_cls_out(handle)  # a reranker's outputs for each pair
         hybrid = llama_cpp.llama_model_is_hybrid(handle)
         self.recurrent = hybrid or llama_cpp.llama_model_is_recurrent(handle)
-
-    def free(self) -> None:
-        llama_cpp.llama_model_free(self.handle)
-
-    @property
-    def dimensions(self) -> int:
-        return int(llama_cpp.llama_model_n_embd_out(self.handle))
-
-    @property
-    def labels(self) -> int:
-        """How many numbers a reranker gives for each pair."""
-        return int(llama_cpp.llama_model_n_cls_out(self.handle))
-
-    @property
-    def autoregressive(self) -> bool:
-        return not (
-            llama_cpp.llama_model_has_encoder(self.handle)
-            or llama_cpp.llama_model_is_diffusion(self.handle)
+        self.autoregressive = not (
+            llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle)
         )
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.handle)
 
     def template(self, name: str | None = None) -> str | None:
         source = llama_cpp.llama_model_chat_template(self.handle, name.encode() if name else None)
@@ -87,7 +79,7 @@ class LlamaModel:
 
 
 def explain_failure(path: str) -> CortexliteError:
-    """Turn llama.cpp's log of a failed load into one line."""
+    """Make an error of llama.cpp's log, which is the only account of why a load failed."""
     log = " ".join(recent_warnings)
     if found := re.search(r"unknown model architecture: '(.*?)'", log):
         return ModelFailure(

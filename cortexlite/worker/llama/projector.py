@@ -1,4 +1,7 @@
-"""A model's projector, through mtmd: an image to the tokens and rows that stand for it."""
+"""Turns an image into embeddings, with a model's projector (mmproj) and llama.cpp's mtmd.
+
+mtmd splits an image into chunks: slices of the image, and the text tokens that go around them.
+"""
 
 import ctypes
 import os
@@ -18,6 +21,8 @@ _TEXT_CHUNK = 0
 
 
 class Extent(NamedTuple):
+    """What one slice takes. With M-RoPE it has fewer positions than KV cells."""
+
     cells: int
     positions: int
 
@@ -44,11 +49,11 @@ class Projector:
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._axes = 4 if mtmd.mtmd_decode_use_mrope(self._handle) else 1
         self._causal = not mtmd.mtmd_decode_use_non_causal(self._handle, None)
-        # Cells that all see each other must share a micro-batch.
+        # Without causal attention, a slice must fit in one micro-batch.
         self.largest_slice = BATCH_ROWS if self._causal else MICRO_BATCH_ROWS
 
     def split(self, size: tuple[int, int], pixels: bytes | None = None) -> "Split":
-        """An image as text and slices. Without its RGB pixels, they can only be counted."""
+        """An image's chunks. Without its RGB pixels, they can be counted but not encoded."""
         mtmd = self._mtmd
         data = pixels and ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
         bitmap, marker = mtmd.mtmd_bitmap_init(*size, data), mtmd.mtmd_default_marker()
@@ -67,17 +72,20 @@ class Projector:
             raise ModelFailure("The projector failed to encode an image. Memory may be short.")
         cells = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
         rows = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self._handle), (cells, self._width))
+        # Positions are linear in where the slice starts, so those for starts 0 and 1 give them all.
         tables = np.empty((2, cells, 4), np.int32)
         for start, table in enumerate(tables):
             into = table.ctypes.data_as(ctypes.POINTER(mtmd.mtmd_decoder_pos))
             image = mtmd.mtmd_input_chunk_get_tokens_image(chunk)
             mtmd.mtmd_helper_image_get_decoder_pos(image, start, into)
         # mtmd gives t, x, y and z, and a batch takes y before x.
-        origin, next_one = tables.transpose(0, 2, 1)[:, [0, 2, 1, 3][: self._axes]]
-        return ImageRows(rows.copy(), origin, next_one - origin, self._causal)
+        from_0, from_1 = tables.transpose(0, 2, 1)[:, [0, 2, 1, 3][: self._axes]]
+        return ImageRows(rows.copy(), from_0, from_1 - from_0, self._causal)
 
 
 class Split:
+    """One image's chunks: an mtmd_input_chunks."""
+
     def __init__(self, mtmd: Any) -> None:
         self._mtmd = mtmd
         self.handle = mtmd.mtmd_input_chunks_init()
@@ -87,6 +95,7 @@ class Split:
         return self._mtmd.mtmd_input_chunks_get(self.handle, index)
 
     def layout(self) -> list[list[int] | Extent]:
+        """For each chunk, its tokens if it is text, and its size if it is a slice."""
         mtmd = self._mtmd
         parts: list[list[int] | Extent] = []
         for chunk in map(self.chunk, range(mtmd.mtmd_input_chunks_size(self.handle))):

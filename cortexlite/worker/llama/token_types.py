@@ -4,20 +4,16 @@ llama.cpp adds the embedding of type 0 to every token, where a document's tokens
 the input embeddings are looked up here, with the difference added, and fed in place of the ids.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+from gguf import GGUFReader, ReaderTensor, dequantize
 
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.worker.llama.context import Floats
 from cortexlite.worker.llama.model import LlamaModel
 
-if TYPE_CHECKING:
-    from gguf import ReaderTensor
-
 
 class PairEmbeddings:
-    def __init__(self, words: "ReaderTensor", types: "ReaderTensor") -> None:
+    def __init__(self, words: ReaderTensor, types: ReaderTensor) -> None:
         self._words = words
         first, second = _rows(types, [0, 1])
         self._shift = second - first
@@ -28,8 +24,6 @@ class PairEmbeddings:
         two_types = model.metadata("tokenizer.ggml.token_type_count") == "2"
         if not (two_types and model.vocabulary.wordpiece):
             return None
-        from gguf import GGUFReader  # slow to import, and few models need it
-
         tensors = {tensor.name: tensor for tensor in GGUFReader(model.path).tensors}
         if model.metadata("general.architecture") == "bert" and "cls.weight" not in tensors:
             raise ModelFailure(
@@ -40,12 +34,11 @@ class PairEmbeddings:
         return None if types is None else cls(tensors["token_embd.weight"], types)
 
     def rows(self, tokens: list[int], second_part: int) -> Floats:
+        """The input embeddings of a pair, whose document starts at the index `second_part`."""
         rows = _rows(self._words, tokens)
         rows[second_part:] += self._shift
         return rows
 
 
-def _rows(tensor: "ReaderTensor", indexes: list[int]) -> Floats:
-    from gguf import dequantize
-
+def _rows(tensor: ReaderTensor, indexes: list[int]) -> Floats:
     return np.array(dequantize(tensor.data[indexes], tensor.tensor_type), np.float32)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 import llama_cpp
 import numpy as np
@@ -14,19 +14,21 @@ from cortexlite.ipc.errors import InvalidInput
 STACK_BYTES = 240 * 2**20
 """Some pre-tokenizers recurse once for each character of a word. Tokenize on a stack this large."""
 
+# Words and runs of whitespace are limited in length, so that they fit that stack.
 _RUN = limits.UNBROKEN_CHARS + 1
 _UNBROKEN = re.compile(rf"(?<!\S)\S{{{_RUN}}}|(?<!\s)\s{{{_RUN}}}")
 _SAMPLE_CHARS = 8192
 
 
 def _optional(token: int) -> int | None:
+    """llama.cpp gives -1 for a special token that the vocabulary lacks."""
     return token if token >= 0 else None
 
 
 class Vocabulary:
     def __init__(self, handle: llama_cpp.llama_vocab_p) -> None:
         self._handle = handle
-        self._pieces: dict[int, bytes] = {}
+        self.piece = cache(self._read_piece)  # a token's bytes, or a control token's spelling
         self.size = llama_cpp.llama_vocab_n_tokens(handle)
         self.wordpiece = llama_cpp.llama_vocab_type(handle) == llama_cpp.LLAMA_VOCAB_TYPE_WPM
         self.bos = _optional(llama_cpp.llama_vocab_bos(handle))
@@ -36,6 +38,7 @@ class Vocabulary:
         self.adds_bos = llama_cpp.llama_vocab_get_add_bos(handle)
         self.adds_eos = llama_cpp.llama_vocab_get_add_eos(handle)
         self.adds_sep = llama_cpp.llama_vocab_get_add_sep(handle)
+        # The tokens for filling in the middle: prefix, suffix and middle.
         fim = (
             llama_cpp.llama_vocab_fim_pre(handle),
             llama_cpp.llama_vocab_fim_suf(handle),
@@ -73,8 +76,7 @@ class Vocabulary:
     def special_tokens_around(self) -> tuple[list[int], list[int]]:
         """The tokens that the model's own tokenizer puts before and after a text."""
         around = self._tokenize(b"", add_special=True, special=False)
-        before = int(self.wordpiece or self.adds_bos)
-        return around[:before], around[before:]
+        return (around[:1], around[1:]) if self.wordpiece or self.adds_bos else ([], around)
 
     @cached_property
     def adds_space(self) -> bool:
@@ -82,13 +84,14 @@ class Vocabulary:
         return b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
 
     def with_special_tokens(self, tokens: list[int]) -> list[int]:
-        """The tokens inside their frame, whichever side of it they had already."""
+        """Add `special_tokens_around`, on each side that does not have them already."""
         before, after = self.special_tokens_around
         if tokens[: len(before)] != before:
             tokens = before + tokens
         return tokens if not after or tokens[-len(after) :] == after else tokens + after
 
     def check(self, tokens: Sequence[int], where: str, param: str, hint: str = "") -> None:
+        """Refuse a client's token ids if any is outside the vocabulary."""
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.size:
             bad = next(token for token in tokens if not 0 <= token < self.size)
             raise InvalidInput(
@@ -106,7 +109,10 @@ class Vocabulary:
         return self._tokenize(text.encode(), add_special=False, special=special)
 
     def too_many_tokens(self, text: str, room: int) -> int | None:
-        """Cheaply find a text far longer than `room` tokens, and return a floor on its tokens."""
+        """A lower bound on a text's tokens, if that is over `room`. None does not mean it fits.
+
+        It refuses a huge text without tokenizing all of it.
+        """
         if len(text) <= max(4 * room, _SAMPLE_CHARS):
             return None
         floor = 0
@@ -117,12 +123,6 @@ class Vocabulary:
             if floor > room:
                 return floor
         return None
-
-    def piece(self, token: int) -> bytes:
-        """A token's bytes. A control token gives its spelling."""
-        if (piece := self._pieces.get(token)) is None:
-            piece = self._pieces[token] = self._read_piece(token)
-        return piece
 
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self.piece(token).decode(errors="replace")

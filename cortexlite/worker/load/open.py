@@ -25,33 +25,45 @@ def describe_build(probe: Probe) -> Build:
 
 
 def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
-    plan = load.profile
-    assert plan
-    load.context, load.cells = plan.max_length, plan.cells
-    kernels, layers = choose(load.kernels), plan.gpu_layers
-    repack = kernels.repacks(load.weights)
-    model = LlamaModel(load.path, layers, cpu_experts=plan.cpu_experts, repack=repack)
+    profile = load.profile
+    assert profile
+    load.context, load.cells = profile.max_length, profile.cells
+    kernels = choose(load.kernels)
+    model = LlamaModel(
+        load.path,
+        profile.gpu_layers,
+        cpu_experts=profile.cpu_experts,
+        repack=kernels.repacks(load.weights),
+    )
     prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
-    step_budget = GPU if layers else OUR_CPU if kernels.library else LLAMA_CPU
-    runner: Runner
+    cpu_budget = OUR_CPU if kernels.library else LLAMA_CPU
+    step_budget = GPU if profile.gpu_layers else cpu_budget
     with kernels.in_use():
         if load.task == "generation":
             draft = _draft(load, model, kernels, step_budget)
-            runner = GenerationRunner(
+            runner: Runner = GenerationRunner(
                 model, load, prompt_builder, emit, step_budget, kernels, draft
             )
+        elif load.task == "embedding":
+            runner = EmbeddingRunner(model, load, emit, step_budget)
         else:
-            runner = (EmbeddingRunner if load.task == "embedding" else RerankRunner)(
-                model, load, emit, step_budget
-            )
-    where = f"CPU, {load.threads} thread{'s' * (load.threads > 1)}"
-    if layers:
-        names = ", ".join(f"{device.name} ({device.description})" for device in usable(gpus()))
-        where = f"{names}, {layers} of {len(load.sizes.layers) + 1} layers"
+            runner = RerankRunner(model, load, emit, step_budget)
     ready = Ready(
-        where, load.context, prompt_builder.describe(), kernels.name, kernels.fallback, runner.slots
+        device=_describe_devices(load, profile.gpu_layers),
+        context=load.context,
+        tokenizer=prompt_builder.describe(),
+        kernels=kernels.name,
+        fallback=kernels.fallback,
+        slots=runner.slots,
     )
     return runner, prompt_builder, ready
+
+
+def _describe_devices(load: Load, gpu_layers: int) -> str:
+    if not gpu_layers:
+        return f"CPU, {load.threads} {'threads' if load.threads > 1 else 'thread'}"
+    names = ", ".join(f"{device.name} ({device.description})" for device in usable(gpus()))
+    return f"{names}, {gpu_layers} of {len(load.sizes.layers) + 1} layers"
 
 
 def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> ImageEncoder | None:
@@ -63,7 +75,7 @@ def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> Imag
 
     image_encoder = ImageEncoder(open_projector) if load.projector else None
     if image_encoder and load.needs_projector:
-        _ = image_encoder.projector
+        _ = image_encoder.projector  # opened now, so that a bad one fails the load
     return image_encoder
 
 
@@ -75,11 +87,11 @@ def _draft(
     assert load.profile
     layers = _EVERY_LAYER if load.profile.gpu_layers else 0
     model = LlamaModel(load.draft.path, layers, repack=not kernels.library)
-    # A step reads its weights once. Of a mixture's experts it reads about an eighth.
-    read = load.sizes.total - sum(load.sizes.experts) * 7 // 8
+    # A step costs what it reads: every weight once, but only about an eighth of any experts.
+    target_bytes = load.sizes.total - sum(load.sizes.experts) * 7 // 8
     return DraftModel(
-        Context(model, draft_load(load), 1),
+        Context(model, draft_load(load), slots=1),
         min(model.vocabulary.size, target.vocabulary.size),
-        load.draft.size / read + step_budget.draft_overhead,
+        load.draft.size / target_bytes + step_budget.draft_overhead,
         recurrent=model.recurrent,
     )
