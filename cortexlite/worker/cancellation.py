@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
+# An intake thread sets this for the job that it is preparing.
 still_wanted: ContextVar[Callable[[], bool]] = ContextVar("still_wanted", default=lambda: True)
 
 
 class Cancelled(BaseException):
-    """Not an Exception, so that no handler of bad input takes it for that."""
+    """It is not an Exception, so that no `except Exception` reports it as bad input."""
 
 
 def check_cancelled() -> None:

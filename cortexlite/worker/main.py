@@ -1,4 +1,8 @@
-"""Loads the model, then runs the intake thread and the step loop."""
+"""The worker's entry point: it loads the model, and then runs the step loop.
+
+A job passes three threads. `pipe.py` reads it, a lane of `intake.py` prepares it, and the step
+loop here runs it and sends its events. Only the step loop touches the llama.cpp context.
+"""
 
 import os
 import signal
@@ -10,86 +14,93 @@ from queue import SimpleQueue
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError
-from cortexlite.ipc.events import Done, Event, Failed, Started
+from cortexlite.ipc.events import Done, Event, Failed, Frame, Started
 from cortexlite.ipc.loading import Probe
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner
 
-# Each frame wakes the server and its client, which then take a core from llama.cpp's threads.
+# Events are gathered for this long. Each frame wakes the server and its client, which then take a
+# core from llama.cpp's threads.
 _FRAME_SECONDS = 0.025
 
 
 def main() -> None:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):  # the server decides when this ends
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):  # only the server ends a worker
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.excepthook = lambda failure: _die(failure.exc_value)
     pipe = Pipe()
-    inbox: Inbox = SimpleQueue()
     try:
-        # Imported only now, so that nothing native can write to the pipe.
-        from cortexlite.worker.intake import Intake
-        from cortexlite.worker.llama.vocabulary import STACK_BYTES
-        from cortexlite.worker.load.measure import profile
-        from cortexlite.worker.load.open import describe_build, load_runner
-
-        events: list[tuple[int, Event]] = []
-        try:
-            while isinstance(first := pipe.read_opening(), Probe) or not first.profile:
-                pipe.write(describe_build(first) if isinstance(first, Probe) else profile(first))
-            pipe.listen(lambda order: inbox.put((order.id, None)))
-            runner, prompt_builder, ready = load_runner(
-                first, lambda job, event: events.append((job, event))
-            )
-        except CortexliteError as error:
-            pipe.write(Failed.of(error))
-            os._exit(1)
-        if first.cache_dir:
-            pipe.on_close = partial(_flush, pipe, runner, inbox)
-        pipe.write(ready)
-        threading.stack_size(STACK_BYTES)  # for the step loop too, where grammars tokenize
-        threading.Thread(
-            target=Intake(pipe, runner, prompt_builder, inbox).run, daemon=True
-        ).start()
-        steps = threading.Thread(target=_run, args=(pipe, runner, inbox, events), daemon=True)
-        steps.start()
-        steps.join()
+        _load_and_serve(pipe)
     except BaseException as error:
         _die(error)
 
 
-def _run(pipe: Pipe, runner: Runner, inbox: Inbox, events: list[tuple[int, Event]]) -> None:
-    busy, due = False, 0.0
+def _load_and_serve(pipe: Pipe) -> None:
+    # Imported only once the pipe has taken stdout, since native code may print as it loads.
+    from cortexlite.worker.intake import Intake
+    from cortexlite.worker.llama.vocabulary import STACK_BYTES
+    from cortexlite.worker.load.measure import profile
+    from cortexlite.worker.load.open import describe_build, load_runner
+
+    events: list[tuple[int, Event]] = []  # for the next frame
+    try:
+        # Answer probes and dry runs, until a `Load` comes with its profile.
+        while isinstance(load := pipe.read_opening(), Probe) or not load.profile:
+            pipe.write(describe_build(load) if isinstance(load, Probe) else profile(load))
+        pipe.listen()  # already, so that a slow load ends if the server does
+        runner, prompt_builder, ready = load_runner(
+            load, emit=lambda job_id, event: events.append((job_id, event))
+        )
+    except CortexliteError as error:
+        pipe.write(Failed.of(error))
+        os._exit(1)
+    # Intake threads tokenize, and so do grammars in the step loop, which is why it has a thread.
+    threading.stack_size(STACK_BYTES)
+    inbox: Inbox = SimpleQueue()
+    live: set[int] = set()
+    pipe.on_order = Intake(pipe, runner, prompt_builder, inbox, live).receive
+    if load.cache_dir:
+        pipe.before_exit = partial(_save_cache, runner, inbox)
+    pipe.write(ready)
+    steps = threading.Thread(
+        target=_step_loop, args=(pipe, runner, inbox, live, events), daemon=True
+    )
+    steps.start()
+    steps.join()
+
+
+def _step_loop(
+    pipe: Pipe, runner: Runner, inbox: Inbox, live: set[int], events: list[tuple[int, Event]]
+) -> None:
+    busy = False
+    next_frame = time.monotonic()
     while True:
-        while not (busy and inbox.empty()):
-            job_id, start = inbox.get()
+        while not busy or not inbox.empty():  # an idle worker blocks here
+            call = inbox.get()
+            call()
             busy = True
-            if start is None:
-                runner.cancel(job_id)
-            elif job_id in pipe.live:
-                start()
         runner.step()
         stats = runner.stats()
         busy = bool(stats.running or stats.waiting)
-        ended = [job for job, event in events if isinstance(event, Done | Failed)]
-        if ended or not busy or time.monotonic() >= due:
-            # The first token never waits for the frame that announced it.
+        ended = [job_id for job_id, event in events if isinstance(event, Done | Failed)]
+        if ended or not busy or time.monotonic() >= next_frame:
+            # A frame with no text starts no wait, so that a reply's first token is not delayed.
             has_text = any(not isinstance(event, Started) for _, event in events)
-            due = time.monotonic() + (_FRAME_SECONDS if has_text else 0)
-            pipe.send(events, stats)
-            pipe.live.difference_update(ended)
+            next_frame = time.monotonic() + (_FRAME_SECONDS if has_text else 0)
+            pipe.write(Frame(events, stats))
+            live.difference_update(ended)
             events.clear()
 
 
-def _flush(pipe: Pipe, runner: Runner, inbox: Inbox) -> None:
-    """Have the step loop save the cache and exit, and wait a while for that."""
+def _save_cache(runner: Runner, inbox: Inbox) -> None:
+    """Have the step loop save the prefix cache and exit. It returns only if that is too slow."""
 
-    def close() -> None:
+    def save_and_exit() -> None:
         runner.close()
         os._exit(0)
 
-    pipe.live.add(-1)
-    inbox.put((-1, close))
+    inbox.put(save_and_exit)
     time.sleep(limits.FLUSH_SECONDS)
 
 

@@ -1,7 +1,8 @@
-"""What the worker's loop needs from each kind of model."""
+"""What the step loop needs from each kind of model, and how a job reports its events."""
 
 import traceback
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -9,13 +10,13 @@ from cortexlite.ipc.errors import CortexliteError, ModelFailure
 from cortexlite.ipc.events import Accepted, Done, Event, Failed, Stats
 from cortexlite.ipc.jobs import Job, ModelSettings
 
-Emit = Callable[[int, Event], None]
-Start = Callable[[], None]
-Inbox = SimpleQueue[tuple[int, Start | None]]  # for the step loop. None cancels the job.
+Emit = Callable[[int, Event], None]  # sends an event of the job with this id
+Start = Callable[[], None]  # hands a prepared job to the engine, on the step loop's thread
+Inbox = SimpleQueue[Callable[[], None]]  # calls that the step loop makes between steps
 
 
 def failure(error: Exception) -> Failed:
-    """The event that ends a job. A fault of our own costs that job, and not the worker."""
+    """The event that ends a job. Even a bug of ours fails only that job, not the worker."""
     if not isinstance(error, CortexliteError):
         traceback.print_tb(error.__traceback__)  # without its message, which may quote a prompt
         error = ModelFailure(f"The request failed in the worker with {type(error).__name__}.")
@@ -34,22 +35,19 @@ class Runner(Protocol):
 
     def stats(self) -> Stats: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Save whatever is cached on disk. The process exits next."""
 
 
 class Countdown:
-    """Ends a job when its last choice or input has reported."""
+    """Emits one job's events, and `Done` after the last of its parts: its choices or inputs."""
 
     def __init__(self, job_id: int, parts: int, emit: Emit) -> None:
-        self._job_id = job_id
-        self._parts = parts
-        self._emit = emit
-
-    def emit(self, event: Event) -> None:
-        self._emit(self._job_id, event)
+        self.emit: Callable[[Event], None] = partial(emit, job_id)
+        self._parts_left = parts
 
     def part_done(self, event: Event) -> None:
         self.emit(event)
-        self._parts -= 1
-        if not self._parts:
+        self._parts_left -= 1
+        if not self._parts_left:
             self.emit(Done())
