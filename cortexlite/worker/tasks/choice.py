@@ -43,14 +43,18 @@ class PromptText:
     def echo(self, scores: list[TokenScore] | None = None) -> Echo:
         if scores is None:
             return Echo(self.index, self.text)
+        # The first token has no score.
         scored = zip(self._tokens, [None, *scores], self._offsets(), strict=True)
         return Echo(self.index, self.text, [self.logprob(*token) for token in scored])
 
     def scores(self, scores: list[TokenScore], count: int) -> PromptScores:
         def ranked(token: int, own: TokenScore) -> list[RankedToken]:
-            top = [(*entry, rank) for rank, entry in enumerate(own.top[:count], 1)]
-            entries = [(token, own.logprob, own.rank), *top]
-            return [RankedToken(t, self.vocabulary.piece(t), p, r) for t, p, r in entries]
+            piece = self.vocabulary.piece
+            top = [
+                RankedToken(other, piece(other), logprob, rank)
+                for rank, (other, logprob) in enumerate(own.top[:count], 1)
+            ]
+            return [RankedToken(token, piece(token), own.logprob, own.rank), *top]
 
         return PromptScores(self.index, list(map(ranked, self._tokens[1:], scores)))
 
@@ -60,6 +64,7 @@ class PromptText:
         return TokenLogprob(piece(token), score.logprob if score else None, top, offset)
 
     def _offsets(self) -> list[int]:
+        """Where each token starts in the text, in characters."""
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         offsets, offset = [], 0
         for token in self._tokens:
@@ -77,6 +82,8 @@ class PromptText:
 
 
 class Choice:
+    """One choice of a reply. The engine calls it with each token that its sequence samples."""
+
     def __init__(
         self,
         index: int,
@@ -89,17 +96,16 @@ class Choice:
         self._index = index
         self._text = text
         self._report = report
-        self._visible = prompt.visible
         self._job = job
-        self._prompt = prompt.tokens
+        self._prompt = prompt
         self._pipeline = TextPipeline(
             index, prompt.parser, stops, keep_stop=job.keep_stop, min_tokens=job.min_tokens
         )
         self._tokens: list[int] = []
-        self._cut = False  # by a stop token, or by the clock
+        self._cut = False  # by one of the job's stop tokens, or by its `line_seconds`
         self._cached_tokens = 0
         self._prefill_seconds = self._started = 0.0
-        self._logprob = 0.0
+        self._total_logprob = 0.0
 
     def scored(self, scores: list[TokenScore]) -> None:
         job = self._job
@@ -117,23 +123,26 @@ class Choice:
             self._report.emit(Started(cached_tokens))
 
     def push(self, token: int, score: TokenScore | None) -> bool:
+        """Take a generated token, and say whether the choice ends with it."""
         vocabulary, pipeline = self._text.vocabulary, self._pipeline
         self._tokens.append(token)
         ends = token in vocabulary.ends
-        silent = ends or (token in vocabulary.controls and token not in self._visible)
+        hidden = ends or (token in vocabulary.controls and token not in self._prompt.visible)
         if not ends and token in self._job.stop_tokens:
-            self._cut, silent = True, silent or not self._job.keep_stop
+            self._cut = True
+            hidden = hidden or not self._job.keep_stop
         elif (limit := self._job.line_seconds) and b"\n" in vocabulary.piece(token):
             self._cut = time.perf_counter() - self._started > limit
         logprob = None
         if score:
-            self._logprob += score.logprob
-            # In chat the entries spell the content. Harnesses need one for every completion token.
-            if not (silent and isinstance(self._text.given, Chat)):
+            self._total_logprob += score.logprob
+            # A chat's logprobs must spell its content, so hidden tokens have none. A completion
+            # lists every token, which evaluation harnesses rely on.
+            if not (hidden and isinstance(self._text.given, Chat)):
                 logprob = self._text.logprob(
                     token, score, len(self._text.text) + pipeline.characters
                 )
-        for delta in pipeline.push(b"" if silent else vocabulary.piece(token), logprob):
+        for delta in pipeline.push(b"" if hidden else vocabulary.piece(token), logprob):
             self._report.emit(delta)
         return ends or self._cut or pipeline.stop is not None
 
@@ -143,21 +152,22 @@ class Choice:
             self._report.emit(delta)
         reason: FinishReason = ending
         if self._cut or pipeline.stop is not None:
-            # "stop" promises that constrained text is whole, and a stop has cut it.
-            reason = "length" if self._job.constraint or (self._cut and pipeline.calls) else "stop"
+            # Clients take "stop" to mean that constrained text or a tool call is whole.
+            incomplete = self._job.constraint or (self._cut and pipeline.calls)
+            reason = "length" if incomplete else "stop"
         elif ending == "stop" and pipeline.calls:
             reason = "tool_calls"
         self._report.part_done(
             Finished(
-                self._index,
-                reason,
-                len(self._tokens),
-                self._cached_tokens,
-                pipeline.reasoning_tokens,
-                self._logprob,
-                pipeline.stop,
-                self._prefill_seconds,
-                time.perf_counter() - self._started,
-                None if self._job.earlier is None else self._prompt + self._tokens,
+                choice=self._index,
+                reason=reason,
+                tokens=len(self._tokens),
+                cached_tokens=self._cached_tokens,
+                reasoning_tokens=pipeline.reasoning_tokens,
+                logprob=self._total_logprob,
+                stop=pipeline.stop,
+                prefill_seconds=self._prefill_seconds,
+                decode_seconds=time.perf_counter() - self._started,
+                ids=None if self._job.earlier is None else self._prompt.tokens + self._tokens,
             )
         )

@@ -17,7 +17,6 @@ from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import Context
 from cortexlite.worker.llama.control_tokens import ControlGuard
 from cortexlite.worker.llama.model import LlamaModel
-from cortexlite.worker.llama.token_types import PairEmbeddings
 from cortexlite.worker.tasks.runner import Countdown, Emit, Start
 
 _TIKTOKEN_HINT = (
@@ -29,6 +28,8 @@ _OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 
 
 class _PoolingRunner(Packer):
+    """What embedding and reranking share: the model pools each input into one vector."""
+
     def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
         self._context = Context(model, load, SLOTS)
         super().__init__(self._vectors, min(step_budget.pack, load.context))
@@ -37,7 +38,7 @@ class _PoolingRunner(Packer):
         self._vocabulary = model.vocabulary
         self._length = load.context
         self._emit = emit
-        self._decomposes = model.metadata("tokenizer.ggml.normalizer.strip_accents") != "false"
+        self._strips_accents = model.metadata("tokenizer.ggml.normalizer.strip_accents") != "false"
 
     def _vectors(self, pack: list[Input]) -> Floats:
         return self._context.pool([item.tokens for item in pack], self._model.dimensions)
@@ -48,10 +49,13 @@ class _PoolingRunner(Packer):
         if floor := vocabulary.too_many_tokens(text, self._length):
             if not truncate:
                 raise self._too_long(where, f"at least {floor}")
+            # Drop what is surely past the limit, so that a huge text is not tokenized whole.
             while vocabulary.too_many_tokens(text[: len(text) // 2], self._length):
                 text = text[: len(text) // 2]
-        if vocabulary.wordpiece:  # two things that BERT's tokenizer does and llama.cpp's does not
-            text = unicodedata.normalize("NFD", text) if self._decomposes else text
+        if vocabulary.wordpiece:
+            # BERT's tokenizer decomposes accents, and makes a word of over 100 characters [UNK].
+            # llama.cpp's does neither.
+            text = unicodedata.normalize("NFD", text) if self._strips_accents else text
             if special:
                 text = _OVERLONG_WORD.sub("[UNK]", text)
         return vocabulary.encode(text, special=special)
@@ -100,15 +104,17 @@ class EmbeddingRunner(_PoolingRunner):
             return tokens
         if not truncate:
             raise self._too_long(where, str(len(tokens)))
-        after = self._vocabulary.special_tokens_around[1]
+        _, after = self._vocabulary.special_tokens_around
         return tokens[: self._length - len(after)] + after
 
 
 class RerankRunner(_PoolingRunner):
     def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
+        from cortexlite.worker.llama.token_types import PairEmbeddings  # gguf is slow to import
+
         super().__init__(model, load, emit, step_budget)
         self._template = model.template("rerank")
-        # A space before the document belongs to its first token.
+        # A space before the document in the template is tokenized with the document.
         self._lead = " " if " {document}" in (self._template or "") else ""
         self._pairs = PairEmbeddings.of(model)
 
@@ -124,13 +130,14 @@ class RerankRunner(_PoolingRunner):
                 logit = float(np.log(max(outputs[0], 1e-30)) - np.log(max(outputs[1], 1e-30)))
             report.part_done(Score(index, logit))
 
-        before, after = self._around(job.query)
+        before, after = self._around_document(job.query)
+        cut = job.truncate or job.document_tokens is not None
         room = self._length - len(before) - len(after)
         if room < 1:
             raise self._too_long("query", str(len(before) + len(after)))
         inputs = []
         for index, document in enumerate(job.documents):
-            where, cut = f"documents[{index}]", job.truncate or job.document_tokens is not None
+            where = f"documents[{index}]"
             tokens = self._encode(self._lead + document, where, truncate=cut, special=False)
             tokens = tokens[: job.document_tokens]
             if len(tokens) > room and not cut:
@@ -139,7 +146,7 @@ class RerankRunner(_PoolingRunner):
             inputs.append(Input(job_id, pair, partial(deliver, index), len(before)))
         return Accepted(sum(len(item.tokens) for item in inputs)), partial(self.add, inputs)
 
-    def _around(self, query: str) -> tuple[list[int], list[int]]:
+    def _around_document(self, query: str) -> tuple[list[int], list[int]]:
         """The tokens before and after a document."""
         vocabulary = self._vocabulary
         tokens = self._encode(query, "query", truncate=False, special=False)
@@ -148,6 +155,7 @@ class RerankRunner(_PoolingRunner):
             head = head.replace("{query}", self._guard.hide(query))
             return self._guard.encode(head), self._guard.encode(tail)
         before, after = vocabulary.special_tokens_around
+        # RoBERTa has two separators between the parts of a pair, and BERT has one.
         doubled = vocabulary.adds_sep and vocabulary.adds_eos and not vocabulary.wordpiece
         separator = [vocabulary.sep] if doubled and vocabulary.sep is not None else []
         return before + tokens + after + separator, after
