@@ -1,4 +1,4 @@
-"""Decides whose kernels a model runs on."""
+"""Decides whether a model runs on our kernels or on llama.cpp's."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +10,13 @@ from cortexlite.worker.kernels.check import WEIGHT_TYPES, check
 from cortexlite.worker.kernels.library import KernelLibrary, Unusable, runnable
 from cortexlite.worker.llama.graph import type_id
 
-_FASTER_REPACKED = ("Q2_K", "IQ4_NL")  # the other types that llama.cpp repacks on x86 are ours
+# The types that llama.cpp repacks on x86, and that our kernels do not take.
+_FASTER_REPACKED = ("Q2_K", "IQ4_NL")
 
 
 @dataclass(frozen=True)
 class KernelChoice:
-    library: KernelLibrary | None = None
+    library: KernelLibrary | None = None  # None for llama.cpp's kernels
     fallback: str | None = None  # why ours do not run, when nobody turned them off
 
     @property
@@ -38,12 +39,14 @@ class KernelChoice:
 
 
 def choose(wanted: Kernels) -> KernelChoice:
+    """If ours cannot run, "auto" falls back to llama.cpp's, and a named set is an error."""
     if wanted == "llama":
         return KernelChoice()
     try:
         names = [name for name in runnable() if wanted in ("auto", name)]
         if not names:
-            raise Unusable(f"this processor or build lacks {wanted.replace('auto', 'avx2')}")
+            lacking = "avx2" if wanted == "auto" else wanted
+            raise Unusable(f"this processor or build lacks {lacking}")
         library = KernelLibrary(names[0])
         check(library)
     except Unusable as reason:

@@ -1,4 +1,4 @@
-"""Finds the compiled kernels that this processor runs, and puts them under llama.cpp."""
+"""Finds the compiled kernels that this processor runs, and hooks them into llama.cpp."""
 
 import ctypes
 import sys
@@ -11,7 +11,7 @@ from cortexlite.worker.llama.backend import cpu_device, versions
 FOLDER = Path(__file__).with_name("lib")
 INSTRUCTION_SETS = ("avx512", "avx512bw", "avxvnni", "avx2")  # best first
 PINNED_BINDING, PINNED_COMMIT = "0.3.38", "f5e6915"
-"""The llama.cpp whose private layout src/ggml.h states."""
+"""src/ggml.h copies private structs of this llama.cpp, so no other version will do."""
 
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 
@@ -35,12 +35,12 @@ class KernelLibrary:
 
     @property
     def nodes(self) -> int:
-        """How many graph nodes it has taken on."""
+        """How many graph nodes our kernels have computed."""
         return int(self.native.count_nodes())
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Contexts that this thread makes inside the block get these kernels, for good."""
+        """A context that this thread makes inside the block uses these kernels all its life."""
         self.native.wrap_backends(cpu_device(), True)
         try:
             yield
@@ -49,7 +49,7 @@ class KernelLibrary:
 
 
 class KernelPositions:
-    """The positions that the kernels of this thread's newest context keep for its cells."""
+    """The `CellPositions` of the context that this thread made last. See src/keys.h."""
 
     def __init__(self, library: KernelLibrary) -> None:
         self._native = native = library.native

@@ -1,4 +1,4 @@
-// The ways to multiply a record of SIZE weights by as many activations.
+// The ways to multiply a record (a ggml block) of SIZE weights by as many activations.
 //
 // A `Tile` is one record of LANES rows, one row in each lane. A `Column` is one token's activations
 // for that record, which are broadcast a step at a time. So there are no horizontal sums, and the
@@ -15,7 +15,7 @@ namespace kernels {
 template <int SIZE>
 struct Activations {
   const float* x;
-  float peak, mass;  // the largest size, and the sum of sizes. Only `mass` is sure to keep a NaN.
+  float peak, mass;  // the largest |x|, and the sum of all |x|. Only `mass` always keeps a NaN.
 
   INLINE explicit Activations(const float* x) : x(x) {
     Floats top = abs(load(x)), sum = top;
@@ -116,7 +116,7 @@ struct FactoredBytes : ByteSteps<256, PARTS, ZERO> {
 };
 
 // Weights and activations are 16-bit integers, and no weight is larger than PEAK. Activations are
-// scaled by the sum of their sizes, as finely as a 32-bit dot product allows.
+// scaled by the sum of their magnitudes, as finely as a 32-bit dot product allows.
 template <int PEAK>
 struct Words {
   static constexpr int SIZE = 32, PARTS = 1, STEPS = SIZE / 2;

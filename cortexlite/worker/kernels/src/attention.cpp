@@ -193,7 +193,7 @@ class Attention : public Step {
     }
   }
 
-  // The first visit from this token of this place on. Its page is -1 if there is none.
+  // The first visit at or after this place and token. Its page is -1 if there is none.
   Visit find_visit(Tile tile, int place, int token) const {
     for (int size = int(tile.size()); place < map_.places; place++, token = 0) {
       for (; token < size; token++) {

@@ -1,4 +1,4 @@
-// The way into llama.cpp: a backend that wraps its CPU backend.
+// The entry point: a ggml backend that wraps llama.cpp's CPU backend.
 //
 // It is handed just the nodes that run on the CPU. It gives the inner backend a copy of that graph
 // in which each run of nodes that we compute is one custom node. llama.cpp's own graph, its
@@ -239,5 +239,5 @@ EXPORT void adopt_places(kernels::Wrapper* backend, const void* table, size_t by
   for (auto& [cache, positions] : backend->positions) positions.adopt(places);
 }
 
-// For checks that must know whose result they are looking at.
+// The self-check and the tests read this to make sure that our kernels ran.
 EXPORT int64_t count_nodes() { return kernels::nodes_computed.load(); }

@@ -18,7 +18,7 @@ bool agree(const int32_t* page, std::span<const int32_t> cells) {
 }  // namespace
 
 uint64_t Positions::key_of(int64_t cell) const {
-  uint64_t words[8] = {}, hash = 0;  // RoPE turns a key's first values fastest
+  uint64_t words[8] = {}, hash = 0;  // a key's first values vary most with position, under RoPE
   std::memcpy(words, cache_.row(cell), std::min(sizeof words, cache_.nb[1]));
   for (uint64_t word : words) hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29);
   return hash;
@@ -54,7 +54,7 @@ int Positions::arrange(std::span<const int32_t> cells, std::span<int32_t> ordere
     if (sound) ordered[position - start] = *cell;
   }
   if (sound) return start;
-  // The cache was filled behind our back, or the mask has holes. Any order gives the right sum.
+  // The positions are unknown, or the mask has holes. So use cell order: the sum is still right.
   for (size_t i = 0; i < cells.size(); i++) of_cell_[ordered[i] = cells[i]] = int32_t(i);
   return 0;
 }
@@ -97,7 +97,8 @@ void KeyMap::see_all(const ggml::Tensor& tokens, int keys) {
   }
 }
 
-// A token joins the page that last took its first cell there, unless they part ways within it.
+// Cuts a token's cells into pages. It shares the latest page that holds the same first cell, unless
+// one of that page's other cells differs.
 void KeyMap::add(Query query, int start, std::span<const int32_t> ordered,
                  std::vector<int>& page_of) {
   query.first = query.end = start / PAGE;

@@ -46,7 +46,9 @@ class Positions {
   ggml::Tensor cache_{};
 };
 
+// A mask, as pages. A page's `place` is its index in its sequence.
 struct KeyMap {
+  // What one token sees of one page.
   struct Sight {
     int page;
     uint64_t keys;  // a bit for each of the page's positions that the token sees

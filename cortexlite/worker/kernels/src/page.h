@@ -161,7 +161,7 @@ INLINE void outer_rows(Matrix a, Source b, Range range, Matrix c, const float* k
     }
   }
   auto step = [&](ptrdiff_t j) {
-    // Whichever side takes fewer registers is held, and the other passes by.
+    // The operand that takes fewer registers stays in them, and the other is streamed.
     constexpr bool HOLD_A = R < STRIP_VECTORS;
     constexpr int HELD = HOLD_A ? R : STRIP_VECTORS;
     Floats held[HELD];
@@ -190,7 +190,8 @@ INLINE void outer_rows(Matrix a, Source b, Range range, Matrix c, const float* k
   }
 }
 
-// That for any number of rows. `range_of` gives the j that matter to rows that see these keys.
+// `outer_rows`, for any number of rows.
+// `range_of` gives the j that matter to rows that see the given keys.
 template <class Source, int R = OUTER_ROWS>
 KERNEL void outer(Matrix a, Source b, Matrix c, const float* keep, Seen seen, auto range_of,
                   RowsAhead& next) {
@@ -209,7 +210,7 @@ KERNEL void outer(Matrix a, Source b, Matrix c, const float* keep, Seen seen, au
   }
 }
 
-// A row's softmax so far. Scores are in bits, so that weights are powers of two.
+// A row's softmax so far. Scores are base-2 logarithms, so that weights are powers of two.
 struct Softmax {
   Floats sum = 0.0f;  // of the weights, which are relative to `top`
   float top = -1e30f;
@@ -220,7 +221,7 @@ INLINE Floats tanh(Floats x) {
   return (power - 1.0f) / (power + 1.0f);
 }
 
-// Turns each row's scores into weights, and says in `keep` what its earlier ones are now worth.
+// Turns each row's scores into weights. `keep` gets the factor that rescales its earlier weights.
 // With a `cap`, a score s stands for cap * tanh(s).
 KERNEL inline void weigh(Matrix scores, Seen keys, float cap, Softmax* softmax, float* keep) {
   constexpr int VECTORS = PAGE / LANES;

@@ -9,6 +9,7 @@ using ggml::Op;
 using ggml::Tensor;
 using ggml::Type;
 
+// The weight types that we take. Any other stays with llama.cpp.
 template <class Visit>
 bool with_unpacker(Type type, Visit visit) {
   switch (type) {

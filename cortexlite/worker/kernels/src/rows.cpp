@@ -12,7 +12,7 @@ using ggml::Tensor;
 using ggml::Type;
 using Link = RowChain::Link;
 
-// One thread gets through this many values sooner than several could meet at a barrier.
+// Up to this many values, one thread is faster than several, which must meet at a barrier.
 constexpr int64_t FEW_VALUES = 4096;
 
 // A row's place along axes 1 to 3. A tensor that is shorter along one of them repeats.
@@ -69,7 +69,7 @@ void norm(const Link& link, Row row) {
   for (int64_t i = 0; i < size; i += LANES) store(out + i, at(i) * scale);
 }
 
-// Each value turns with a partner: its neighbour, or the one half a head away.
+// RoPE rotates each value with a partner: its neighbour, or the one half a head away.
 template <bool HALVES>
 void rope(const Link& link, Row row) {
   int64_t size = link.node.ne[0];

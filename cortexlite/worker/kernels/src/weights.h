@@ -1,5 +1,8 @@
-// One unpacker for each weight type. `unpack` turns a record of BYTES bytes from each of LANES rows
-// into a tile. A type with several parts calls `ready(part)` as it finishes each one.
+// One unpacker for each weight type. ../__init__.py lists the steps to add a type.
+//
+// A record is what ggml calls a block: BYTES bytes that hold SIZE weights. `unpack` turns one
+// record from each of LANES rows into a tile. The unpacker's base, from arithmetic.h, defines that
+// tile and multiplies it. A type with several parts calls `ready(part)` as it finishes each one.
 #pragma once
 
 #include <type_traits>
@@ -12,7 +15,7 @@ struct Records {
   const char* first;
   size_t stride;
 
-  // Sixteen bytes of each record.
+  // Sixteen bytes of each record, from `offset`. Vector i has the i-th four bytes of them all.
   INLINE std::array<Ints, 4> at(int offset) const {
     return transposed([&](int row) { return first + row * stride + offset; });
   }
@@ -94,7 +97,8 @@ struct Q8_0AsWords : Words<128 * 256> {
 
 using Q8_0 = std::conditional_t<VNNI, Q8_0AsBytes, Q8_0AsWords>;
 
-// Q4_K and Q5_K: two halves, twelve bytes of 6-bit factors and minimums, any fifth bits, nibbles.
+// Q4_K and Q5_K. A record has two F16 scales, twelve bytes of 6-bit factors and minimums, each
+// weight's fifth bit (in Q5_K only), and then each weight's low four bits.
 template <bool FIFTH, int ZERO = FIFTH ? 16 : 0>
 struct Affine : FactoredBytes<8, ZERO, true> {
   static constexpr int BYTES = FIFTH ? 176 : 144;
@@ -128,7 +132,8 @@ struct Affine : FactoredBytes<8, ZERO, true> {
 using Q4_K = Affine<false>;
 using Q5_K = Affine<true>;
 
-// Nibbles, pairs of top bits, a signed factor for each sixteen weights, and a half.
+// A record has each weight's low four bits, each weight's top two bits, a signed factor for each
+// sixteen weights, and then an F16 scale.
 struct Q6_K : FactoredBytes<16, 32, false> {
   static constexpr int BYTES = 210;
   INLINE static void unpack(Records records, Tile& tile, auto ready) {
@@ -157,8 +162,8 @@ struct Q6_K : FactoredBytes<16, 32, false> {
   }
 };
 
-// F16 and BF16 become 15-bit integers under each record's largest weight. That multiplies twice as
-// fast as floats do, and loses less than llama.cpp's rounding of the activations to 16-bit floats.
+// F16 and BF16 become 15-bit integers, scaled by each record's largest weight. Those multiply twice
+// as fast as floats, and lose less than llama.cpp's rounding of the activations to 16-bit floats.
 template <bool BRAIN, int PEAK = 1 << 14>
 struct Halves : Words<PEAK> {
   static constexpr int BYTES = 64;
@@ -167,7 +172,7 @@ struct Halves : Words<PEAK> {
     return split_halves(pair);
   }
   INLINE static void unpack(Records records, typename Halves::Tile& tile) {
-    Ints sizes = 0;  // as bits, which sort as the numbers do, with NaN on top
+    Ints sizes = 0;  // magnitudes, as bit patterns: those sort like the numbers, with NaN largest
     UNROLL
     for (int quarter = 0; quarter < 4; quarter++) {
       auto pairs = records.at(16 * quarter);
@@ -194,7 +199,7 @@ struct Halves : Words<PEAK> {
 using F16 = Halves<false>;
 using BF16 = Halves<true>;
 
-// A mixture's router is F32, and its choices too must not depend on the batch.
+// We take F32 because a mixture's router is F32, and its choices must not depend on the batch.
 struct F32 : Singles {
   static constexpr int BYTES = 128;
   INLINE static void unpack(Records records, Tile& tile) {
