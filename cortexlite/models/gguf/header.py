@@ -1,6 +1,7 @@
-"""Reads a GGUF file's header.
+"""Reads a GGUF file's header, and caches it until the file changes.
 
-The gguf package takes seconds over a large vocabulary, and listing models must be instant.
+We parse it ourselves, since the gguf package takes seconds over a large vocabulary, and listing
+models must be instant.
 """
 
 import math
@@ -10,7 +11,7 @@ import struct
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,15 +19,42 @@ from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.ipc.loading import Task
 
+_CACHED_FILES = 4096
+# GGUF's value types. Each type of number has its `struct` code.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT_ARRAY = 1024  # enough for a value for each layer
-_RANK_POOLING, _UNSPECIFIED = 4, 2**32 - 1
-_MAX_RANK = 4
-# For each weight, by ggml's number for its type.
-BITS = {0: 32, 1: 16, 2: 4.5, 3: 5, 6: 5.5, 7: 6, 8: 8.5, 10: 2.625, 11: 3.4375, 12: 4.5, 13: 5.5}
-BITS |= {14: 6.5625, 16: 2.0625, 17: 2.3125, 18: 3.0625, 19: 1.5625, 20: 4.5, 21: 3.4375}
-BITS |= {22: 2.5625, 23: 4.25, 26: 32, 29: 1.75, 30: 16, 34: 1.6875, 35: 2.0625, 39: 4.25}
+_RANK_POOLING, _UNSPECIFIED_POOLING = 4, 2**32 - 1
+_MAX_DIMENSIONS = 4
+# The bits that a weight takes, by ggml's number for its type.
+BITS = {
+    0: 32,  # F32
+    1: 16,  # F16
+    2: 4.5,  # Q4_0
+    3: 5,  # Q4_1
+    6: 5.5,  # Q5_0
+    7: 6,  # Q5_1
+    8: 8.5,  # Q8_0
+    10: 2.625,  # Q2_K
+    11: 3.4375,  # Q3_K
+    12: 4.5,  # Q4_K
+    13: 5.5,  # Q5_K
+    14: 6.5625,  # Q6_K
+    16: 2.0625,  # IQ2_XXS
+    17: 2.3125,  # IQ2_XS
+    18: 3.0625,  # IQ3_XXS
+    19: 1.5625,  # IQ1_S
+    20: 4.5,  # IQ4_NL
+    21: 3.4375,  # IQ3_S
+    22: 2.5625,  # IQ2_S
+    23: 4.25,  # IQ4_XS
+    26: 32,  # I32
+    29: 1.75,  # IQ1_M
+    30: 16,  # BF16
+    34: 1.6875,  # TQ1_0
+    35: 2.0625,  # TQ2_0
+    39: 4.25,  # MXFP4
+}
 _FIM_TOKEN = re.compile(r"<(?:\|?fim[_-]prefix|｜fim▁begin|PRE>|\|code_prefix)".encode())
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -38,15 +66,19 @@ _SAMPLING_KEYS = {
 
 
 class Damaged(ModelFailure):
-    pass
+    """A file that is not a whole GGUF. `problem` is the message without its advice."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(f"{problem} {advice}" if advice else problem)
+        self.problem = problem
 
 
 @dataclass(frozen=True)
 class Header:
-    metadata: dict[str, Any]
+    metadata: dict[str, Any]  # an array of strings, or a long one of numbers, is None
     tensors: dict[str, int]  # their sizes in bytes
     weights: dict[int, int]  # how many have each ggml type
-    fills_middle: bool
+    fills_middle: bool  # it has fill-in-the-middle tokens
     shapes: dict[str, tuple[int, ...]]  # with the length of a row first
 
     @property
@@ -67,12 +99,13 @@ class Header:
 
     @property
     def task(self) -> Task:
-        pooling = max(self.number("pooling_type"), 0) % _UNSPECIFIED
-        causal = self.number("attention.causal", True)
+        pooling = self.number("pooling_type")
+        pools = pooling > 0 and pooling != _UNSPECIFIED_POOLING
+        causal = self.number("attention.causal", default=True)
         has_head = not self.tensors.keys().isdisjoint(("cls.weight", "cls.output.weight"))
-        if pooling == _RANK_POOLING or (has_head and not causal and not pooling):
+        if pooling == _RANK_POOLING or (has_head and not causal and not pools):
             return "rerank"
-        return "embedding" if pooling or not causal else "generation"
+        return "embedding" if pools or not causal else "generation"
 
     @property
     def layers(self) -> int:
@@ -83,8 +116,8 @@ class Header:
     def quantisation(self) -> str:
         from gguf import LlamaFileType
 
-        names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-        return names.get(self.metadata.get("general.file_type", -1), "unknown")
+        names: dict[Any, str] = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+        return names.get(self.metadata.get("general.file_type"), "unknown")
 
     @property
     def sampling(self) -> Sampling:
@@ -100,17 +133,15 @@ class Header:
 
 def read_header(path: Path) -> Header:
     try:
-        status = path.stat()
-        return _read(path, status.st_size, status.st_mtime_ns)
+        return _file(path).header
     except OSError as error:
         raise ModelFailure(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
-    """By the first few entries alone, so that it is instant. What cannot be read is a model."""
+    """What a file is for. One that cannot be read counts as a model, whose load then says why."""
     with suppress(OSError, ValueError, struct.error, EOFError, OverflowError, KeyError):
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            general = _Cursor(data).general()
+        general = _file(path).general
         if general.get("general.architecture") == "clip":
             return "projector"
         if general.get("general.type") == "adapter":
@@ -118,62 +149,102 @@ def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
     return "model"
 
 
-@lru_cache(maxsize=1024)
-def _read(path: Path, size: int, _modified: int) -> Header:
-    with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise Damaged(f"{path} is not a GGUF file: it does not start with 'GGUF'.")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+def _file(path: Path) -> "_File":
+    status = path.stat()
+    return _cached_file(path, status.st_size, status.st_mtime_ns)
+
+
+@dataclass
+class _File:
+    """One version of a file. Each part is parsed when it is first asked for."""
+
+    path: Path
+    size: int
+    modified: int
+
+    @cached_property
+    def general(self) -> dict[str, Any]:
+        """Only the first few entries, so that a scan need not walk every file's vocabulary."""
+        with (
+            self.path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
+            return _Parser(data).general()
+
+    @cached_property
+    def header(self) -> Header:
+        with self.path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise Damaged(f"{self.path} is not a GGUF file: it does not start with 'GGUF'.")
             try:
-                return _Cursor(data).header(path)
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    return _Parser(data).header(self.path)
             except (struct.error, EOFError, OverflowError):
-                raise Damaged(f"{path} is cut short, at {size} bytes. Download it again.") from None
+                problem = f"{self.path} is cut short, at {self.size} bytes."
             except KeyError:
-                raise Damaged(f"{path} has a damaged header. Download it again.") from None
+                problem = f"{self.path} has a damaged header."
+        raise Damaged(problem, advice="Download it again.")
 
 
-class _Cursor:
+_cached_file = lru_cache(maxsize=_CACHED_FILES)(_File)
+
+
+class _Parser:
+    """It raises KeyError on a value that GGUF does not allow, and EOFError past the file's end."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
-        self._at = 4
+        self._at = len(b"GGUF")
 
     def header(self, path: Path) -> Header:
         version, tensor_count, entries = self._unpack("IQQ")
         if version not in (2, 3):
             raise ModelFailure(f"{path} is GGUF version {version}, and only 2 and 3 can be read.")
+
         metadata, fills_middle = {}, False
         for _ in range(self._count(entries)):
             key, start = self._string(), self._at
-            metadata[key] = self._value(*self._unpack("I"))
-            if key == "tokenizer.ggml.tokens":
-                fills_middle |= bool(_FIM_TOKEN.search(self._data, start, self._at))
-            fills_middle |= key.endswith((".fim_pre_token_id", ".prefix_token_id"))
-        offsets, shapes, needed = {}, {}, 0
+            metadata[key] = self._value()
+            if key.endswith((".fim_pre_token_id", ".prefix_token_id")) or (
+                key == "tokenizer.ggml.tokens" and _FIM_TOKEN.search(self._data, start, self._at)
+            ):
+                fills_middle = True
+
+        offsets, shapes, needed_bytes = {}, {}, 0
         weights: Counter[int] = Counter()
         for _ in range(self._count(tensor_count)):
             name = self._string()
-            (rank,) = self._unpack("I")
-            if rank > _MAX_RANK:
-                raise KeyError
-            *shape, kind, offsets[name] = self._unpack(f"{rank}QIQ")
+            (dimensions,) = self._unpack("I")
+            if dimensions > _MAX_DIMENSIONS:
+                raise KeyError(dimensions)
+            *shape, kind, offsets[name] = self._unpack(f"{dimensions}QIQ")
             weights[kind] += math.prod(shape)
             shapes[name] = tuple(shape)
-            needed = max(needed, offsets[name] + int(math.prod(shape) * BITS.get(kind, 0) // 8))
-        starts = sorted(offsets.items(), key=lambda item: item[1])
-        ends = [*(start for _, start in starts[1:]), len(self._data) - self._at]
-        tensors = {name: end - start for (name, start), end in zip(starts, ends, strict=False)}
+            size = int(math.prod(shape) * BITS.get(kind, 0) // 8)
+            needed_bytes = max(needed_bytes, offsets[name] + size)
+
+        data_bytes = len(self._data) - self._at
         alignment = metadata.get("general.alignment", 32)
         padding = -self._at % alignment if isinstance(alignment, int) and alignment > 0 else 0
-        if ends[-1] < 0 or (starts and max(starts[-1][1] + 1, padding + needed) > ends[-1]):
+        # A type that `BITS` lacks has no known size, but its tensor must start inside the file.
+        if data_bytes < 0 or (
+            offsets and (padding + needed_bytes > data_bytes or max(offsets.values()) >= data_bytes)
+        ):
             raise EOFError
+        # A tensor's size is the distance to the next one, which holds for unknown types too.
+        starts = sorted(offsets.items(), key=lambda item: item[1])
+        ends = [*(start for _, start in starts[1:]), data_bytes]
+        tensors = {name: end - start for (name, start), end in zip(starts, ends, strict=False)}
         return Header(metadata, tensors, dict(weights), fills_middle, shapes)
 
     def general(self) -> dict[str, Any]:
+        """The `general.*` entries that open the file, up to eight."""
         found = {}
-        for _ in range(min(self._unpack("IQQ")[2], 8)):
+        _, _, entries = self._unpack("IQQ")
+        for _ in range(min(entries, 8)):
             if not (key := self._string()).startswith("general."):
                 break
-            found[key] = self._value(*self._unpack("I"))
+            found[key] = self._value()
         return found
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
@@ -182,7 +253,7 @@ class _Cursor:
         return values
 
     def _count(self, count: int) -> int:
-        """A count of things that take eight bytes or more each, if the file has room for them."""
+        """Check a count of items against the bytes left. Each takes at least eight."""
         if count > min((len(self._data) - self._at) // 8, 2**22):
             raise EOFError
         return count
@@ -191,13 +262,15 @@ class _Cursor:
         text: bytes = self._unpack(f"{self._unpack('Q')[0]}s")[0]
         return text.decode(errors="replace")
 
-    def _value(self, kind: int) -> Any:
+    def _value(self) -> Any:
+        (kind,) = self._unpack("I")
         if kind == _STRING:
             return self._string()
         if kind != _ARRAY:
             return self._unpack(_NUMBERS[kind])[0]
         kind, count = self._unpack("IQ")
         if kind == _STRING:
+            # This loop skips a whole vocabulary, so it uses only local names.
             length_at, data, at = struct.Struct("<Q").unpack_from, self._data, self._at
             for _ in range(self._count(count)):
                 at += 8 + length_at(data, at)[0]
