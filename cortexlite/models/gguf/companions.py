@@ -1,4 +1,4 @@
-"""The files that work beside a model's own: finding its projector, and checking its adapter."""
+"""A model's companion files: finds its projector (mmproj), and checks its LoRA adapter."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +10,7 @@ from cortexlite.models.reference import family, projectors, variants
 
 
 def identity(*files: Path) -> str:
-    """It changes whenever one of the files does."""
+    """A stamp that changes whenever one of the files does."""
     try:
         statuses = [file.stat() for file in files]
     except OSError as error:
@@ -24,23 +24,33 @@ def companion(*files: Path) -> Companion:
 
 
 def projectors_beside(weights: Path) -> list[Path]:
-    """Those in its folder or, if it is in a folder of a hub repo, at the top of any revision."""
-    own_top = [folder for folder in weights.parents if folder.parent.name == "snapshots"]
-    other_tops = [top for own in own_top for top in sorted(own.parent.iterdir())]
-    for folder in (weights.parent, *own_top, *other_tops):
+    """The projectors that may be this model's, going by their names.
+
+    They are in its folder or, in the Hugging Face cache, at the top of any snapshot of its repo.
+    """
+    snapshot = [folder for folder in weights.parents if folder.parent.name == "snapshots"]
+    all_snapshots = [other for own in snapshot for other in sorted(own.parent.iterdir())]
+    for folder in (weights.parent, *snapshot, *all_snapshots):
         names = [file.name for file in folder.glob("*.[gG][gG][uU][fF]") if file.is_file()]
         if found := projectors(names):
-            own = family(weights.stem)
-            others = {family(variant.stem) for variant in variants(names)}
-            named = {name: part for name in found if (part := family(name[:-5]))}
-            mine = [name for name, part in named.items() if own.startswith(part)]
-            theirs = {n for n, part in named.items() if any(o.startswith(part) for o in others)}
-            return [folder / name for name in mine or found if mine or name not in theirs]
+            # Prefer those named after this model. Else take those named after no model here.
+            own = [name for name in found if _named_after(name, weights.stem)]
+            unclaimed = [
+                name
+                for name in found
+                if not any(_named_after(name, model.stem) for model in variants(names))
+            ]
+            return [folder / name for name in own or unclaimed]
     return []
 
 
+def _named_after(projector_file: str, model_stem: str) -> bool:
+    name = family(projector_file[: -len(".gguf")])
+    return bool(name) and family(model_stem).startswith(name)
+
+
 def find_projector(weights: Path, header: Header) -> Path | None:
-    """The one that fits. If there are some and none can be chosen, it fails with the reason."""
+    """The projector that fits this model. It fails if there are some, but none can be chosen."""
     fitting, problem = [], None
     for candidate in projectors_beside(weights):
         try:
@@ -60,8 +70,9 @@ def check_projector(file: Path, weights: Path, header: Header) -> Path:
     own = read_header(file)
     if role_of(file) != "projector" or not own.metadata.get("clip.has_vision_encoder"):
         raise ModelFailure(f"{file} is not a projector for images.")
-    last = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
-    if last and not any(header.width in shape for shape in last):
+    # Outside the vision (v.) and audio (a.) encoders, some tensor must have the model's width.
+    projection = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
+    if projection and not any(header.width in shape for shape in projection):
         raise ModelFailure(
             f"{file} is a projector for another model than {weights.name}: it makes no rows of "
             f"{header.width} numbers."
@@ -71,6 +82,7 @@ def check_projector(file: Path, weights: Path, header: Header) -> Path:
 
 @lru_cache(maxsize=1024)
 def check_adapter(adapter: Companion, weights: tuple[Path, ...], _identity: str) -> None:
+    """Fail unless the adapter fits these weights. `_identity` is theirs, and keys the cache."""
     own, base = read_header(Path(adapter.path)), read_header(weights[0])
     if role_of(Path(adapter.path)) != "adapter":
         raise ModelFailure(f"{adapter.path} is not a LoRA adapter.")
@@ -80,11 +92,11 @@ def check_adapter(adapter: Companion, weights: tuple[Path, ...], _identity: str)
     if own.architecture != base.architecture:
         raise ModelFailure(f"{refusal}: it is for {own.architecture}, not {base.architecture}.")
     shapes = {name: shape for file in weights for name, shape in read_header(file).shapes.items()}
-    for name, first in own.shapes.items():
+    for name, a_shape in own.shapes.items():
         if name.endswith(".lora_a") and not name.startswith("token_embd"):
             target = name.removesuffix(".lora_a")
             if target not in shapes:
                 raise ModelFailure(f"{refusal}: it changes {target}, which the base lacks.")
-            shape = first[:1] + own.shapes.get(f"{target}.lora_b", ())[1:2]
+            shape = a_shape[:1] + own.shapes.get(f"{target}.lora_b", ())[1:2]
             if shape != shapes[target][:2]:
                 raise ModelFailure(f"{refusal}: its {target} is {shape}, not {shapes[target]}.")

@@ -26,7 +26,11 @@ class HubCheckpoint:
         self._prefixes = {"": ""}
 
     def part(self, key: str, prefixes: dict[str, str]) -> "HubCheckpoint":
-        """One model inside this one: the config under `key`, and these tensors, renamed."""
+        """A model inside this one, such as its vision encoder.
+
+        Its config is under `key`. It has the tensors that start with one of `prefixes`, which maps
+        each old prefix to a new one.
+        """
         part = copy(self)
         part.config, part._prefixes = self.config[key], prefixes
         return part
@@ -40,6 +44,7 @@ class HubCheckpoint:
             raise InvalidInput(f"{path} is damaged: {error}") from None
 
     def shards(self) -> list[str]:
+        """The names of its safetensors files. A LoRA adapter is the one without a config."""
         listed = self.json("model.safetensors.index.json").get("weight_map", {}).values()
         return sorted(set(listed)) or [
             "model.safetensors" if self.config else "adapter_model.safetensors"
@@ -54,6 +59,7 @@ class HubCheckpoint:
             yield name, file.get_tensor(key).astype(np.float32)
 
     def _entries(self) -> Iterator[tuple[str, str, Any]]:
+        """Each tensor's name, its key in its file, and that open file."""
         for shard in self.shards():
             try:
                 with safe_open(self.folder / shard, "numpy") as file:

@@ -68,7 +68,7 @@ def pair_rotary_halves(tensor: Tensor, head_size: int) -> Tensor:
 
 
 def _llama3_factors(rope: dict[str, Any], head_size: int) -> Tensor:
-    """What each rotary frequency is divided by: slow ones in full, fast ones not at all."""
+    """Llama 3's divisor for each RoPE frequency: `factor` for low ones, down to 1 for high."""
     frequencies = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]

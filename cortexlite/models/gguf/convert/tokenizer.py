@@ -39,13 +39,14 @@ def write_bpe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
         token = ids.get(named["content"] if isinstance(named, dict) else named or "")
         if token is not None:
             writer.add_uint32(f"tokenizer.ggml.{key}_token_id", token)
-    framing = [
+    # For each item of the post-processor's template, whether it is a special token or the text.
+    is_special = [
         "SpecialToken" in item
         for step in _steps(tokenizer.get("post_processor"), "processors")
         for item in step.get("single", [])
     ]
-    writer.add_add_bos_token(bool(framing) and framing[0])
-    writer.add_add_eos_token(bool(framing) and framing[-1])
+    writer.add_add_bos_token(bool(is_special) and is_special[0])
+    writer.add_add_eos_token(bool(is_special) and is_special[-1])
     template_file = checkpoint.folder / "chat_template.jinja"
     if template_file.exists():
         writer.add_chat_template(template_file.read_text("utf-8-sig"))
@@ -66,10 +67,9 @@ def write_wordpiece(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
         raise checkpoint.refusal("its tokenizer does not prepare text as BERT's does")
     tokens, types = _token_table(checkpoint, tokenizer)
     writer.add_tokenizer_model("bert")
-    # llama.cpp marks the pieces that start a word, where BERT marks those that continue one.
     writer.add_token_list(
         [
-            token if kind != TokenType.NORMAL else token[2:] if token[:2] == "##" else "▁" + token
+            _mark_word_start(token) if kind == TokenType.NORMAL else token
             for token, kind in zip(tokens, types, strict=True)
         ]
     )
@@ -91,6 +91,11 @@ def write_wordpiece(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     )
 
 
+def _mark_word_start(token: str) -> str:
+    """llama.cpp marks the pieces that start a word, where BERT marks those that continue one."""
+    return token.removeprefix("##") if token.startswith("##") else "▁" + token
+
+
 def _read(checkpoint: HubCheckpoint, kind: str) -> Any:
     tokenizer = checkpoint.json("tokenizer.json")
     if not tokenizer:
@@ -101,6 +106,7 @@ def _read(checkpoint: HubCheckpoint, kind: str) -> Any:
 
 
 def _steps(stage: Any, key: str) -> list[Any]:
+    """A tokenizer's stage is missing, or one step, or a sequence of steps under `key`."""
     return stage.get(key, [stage]) if stage else []
 
 

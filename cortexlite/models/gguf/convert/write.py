@@ -19,13 +19,13 @@ FORMAT = 1
 """Stored in each file as `cortexlite.format`."""
 
 _IDEFICS3 = "Idefics3ForConditionalGeneration"
+# transformers' class -> GGUF's architecture, its module, and the default weight type
 _ARCHITECTURES = {
-    "LlamaForCausalLM": ("llama", llama),
-    _IDEFICS3: ("llama", llama),
-    "BertModel": ("bert", bert),
-    "BertForSequenceClassification": ("bert", bert),
+    "LlamaForCausalLM": ("llama", llama, "Q8_0"),
+    _IDEFICS3: ("llama", llama, "Q8_0"),
+    "BertModel": ("bert", bert, "F16"),
+    "BertForSequenceClassification": ("bert", bert, "F16"),
 }
-_DEFAULT_TYPES = {"llama": "Q8_0", "bert": "F16"}
 _FILE_TYPES = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
     "F16": gguf.LlamaFileType.MOSTLY_F16,
@@ -40,7 +40,8 @@ def weight_type(checkpoint: HubCheckpoint, wanted: str | None) -> str:
     declared = (checkpoint.config.get("architectures") or ["not stated"])[0]
     if declared not in _ARCHITECTURES:
         raise checkpoint.refusal(f"its architecture is {declared}, not Llama, SmolVLM or BERT")
-    chosen = (wanted or _DEFAULT_TYPES[_ARCHITECTURES[declared][0]]).upper()
+    _, _, default = _ARCHITECTURES[declared]
+    chosen = (wanted or default).upper()
     if chosen not in _FILE_TYPES:
         raise InvalidInput(
             f"{checkpoint.name} has no GGUF files. It can be converted to "
@@ -66,7 +67,7 @@ def has_projector(checkpoint: HubCheckpoint) -> bool:
 
 
 def write_gguf(checkpoint: HubCheckpoint, kind: str, target: Path, report: Report) -> None:
-    architecture, module = _ARCHITECTURES[checkpoint.config["architectures"][0]]
+    architecture, module, _ = _ARCHITECTURES[checkpoint.config["architectures"][0]]
     with _writer(checkpoint, architecture, kind, target) as writer:
         if has_projector(checkpoint):
             checkpoint = idefics.text_model(checkpoint)
@@ -99,7 +100,7 @@ def _writer(
     checkpoint: HubCheckpoint, architecture: str, kind: str, target: Path
 ) -> Iterator[gguf.GGUFWriter]:
     writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
-    # Tensors wait on the target's own disk: the system's temporary folder may be memory.
+    # Tensors are spooled beside the target, since the system's temporary folder may be in RAM.
     with tempfile.SpooledTemporaryFile(max_size=1, dir=str(target.parent)) as writer.temp_file:
         try:
             yield writer
