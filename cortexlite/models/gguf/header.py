@@ -11,7 +11,7 @@ import struct
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,6 @@ from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.ipc.loading import Task
 
-_CACHED_FILES = 4096
 # GGUF's value types. Each type of number has its `struct` code.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -55,6 +54,7 @@ BITS = {
     35: 2.0625,  # TQ2_0
     39: 4.25,  # MXFP4
 }
+_DOWNLOAD_AGAIN = "Download it again."
 _FIM_TOKEN = re.compile(r"<(?:\|?fim[_-]prefix|｜fim▁begin|PRE>|\|code_prefix)".encode())
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -131,62 +131,41 @@ class Header:
         )
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, *, general_only: bool = False) -> Header:
+    """With `general_only`, read just the `general.*` entries that open the file.
+
+    That does not walk the vocabulary, and it works on a file that is cut short.
+    """
     try:
-        return _file(path).header
+        status = path.stat()
+        return _read(path, status.st_size, status.st_mtime_ns, general_only)
     except OSError as error:
         raise ModelFailure(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
     """What a file is for. One that cannot be read counts as a model, whose load then says why."""
-    with suppress(OSError, ValueError, struct.error, EOFError, OverflowError, KeyError):
-        general = _file(path).general
-        if general.get("general.architecture") == "clip":
+    with suppress(ModelFailure):
+        header = read_header(path, general_only=True)
+        if header.architecture == "clip":
             return "projector"
-        if general.get("general.type") == "adapter":
+        if header.metadata.get("general.type") == "adapter":
             return "adapter"
     return "model"
 
 
-def _file(path: Path) -> "_File":
-    status = path.stat()
-    return _cached_file(path, status.st_size, status.st_mtime_ns)
-
-
-@dataclass
-class _File:
-    """One version of a file. Each part is parsed when it is first asked for."""
-
-    path: Path
-    size: int
-    modified: int
-
-    @cached_property
-    def general(self) -> dict[str, Any]:
-        """Only the first few entries, so that a scan need not walk every file's vocabulary."""
-        with (
-            self.path.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            return _Parser(data).general()
-
-    @cached_property
-    def header(self) -> Header:
-        with self.path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise Damaged(f"{self.path} is not a GGUF file: it does not start with 'GGUF'.")
+@lru_cache(maxsize=8192)  # 4096 files, each read both ways
+def _read(path: Path, size: int, _modified: int, general_only: bool) -> Header:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise Damaged(f"{path} is not a GGUF file: it does not start with 'GGUF'.")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    return _Parser(data).header(self.path)
+                return _Parser(data).header(path, general_only)
             except (struct.error, EOFError, OverflowError):
-                problem = f"{self.path} is cut short, at {self.size} bytes."
+                raise Damaged(f"{path} is cut short, at {size} bytes.", _DOWNLOAD_AGAIN) from None
             except KeyError:
-                problem = f"{self.path} has a damaged header."
-        raise Damaged(problem, advice="Download it again.")
-
-
-_cached_file = lru_cache(maxsize=_CACHED_FILES)(_File)
+                raise Damaged(f"{path} has a damaged header.", _DOWNLOAD_AGAIN) from None
 
 
 class _Parser:
@@ -196,14 +175,17 @@ class _Parser:
         self._data = data
         self._at = len(b"GGUF")
 
-    def header(self, path: Path) -> Header:
+    def header(self, path: Path, general_only: bool) -> Header:
         version, tensor_count, entries = self._unpack("IQQ")
         if version not in (2, 3):
             raise ModelFailure(f"{path} is GGUF version {version}, and only 2 and 3 can be read.")
 
-        metadata, fills_middle = {}, False
+        metadata: dict[str, Any] = {}
+        fills_middle = False
         for _ in range(self._count(entries)):
             key, start = self._string(), self._at
+            if general_only and not key.startswith("general."):
+                return Header(metadata, tensors={}, weights={}, fills_middle=False, shapes={})
             metadata[key] = self._value()
             if key.endswith((".fim_pre_token_id", ".prefix_token_id")) or (
                 key == "tokenizer.ggml.tokens" and _FIM_TOKEN.search(self._data, start, self._at)
@@ -236,16 +218,6 @@ class _Parser:
         ends = [*(start for _, start in starts[1:]), data_bytes]
         tensors = {name: end - start for (name, start), end in zip(starts, ends, strict=False)}
         return Header(metadata, tensors, dict(weights), fills_middle, shapes)
-
-    def general(self) -> dict[str, Any]:
-        """The `general.*` entries that open the file, up to eight."""
-        found = {}
-        _, _, entries = self._unpack("IQQ")
-        for _ in range(min(entries, 8)):
-            if not (key := self._string()).startswith("general."):
-                break
-            found[key] = self._value()
-        return found
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._at)
