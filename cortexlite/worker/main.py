@@ -6,11 +6,11 @@ loop here runs it and sends its events. Only the step loop touches the llama.cpp
 
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
 from functools import partial
-from queue import SimpleQueue
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError
@@ -28,15 +28,10 @@ def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):  # only the server ends a worker
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    sys.excepthook = lambda kind, error, trace: _die(error)
     threading.excepthook = lambda failure: _die(failure.exc_value)
     pipe = Pipe()
-    try:
-        _load_and_serve(pipe)
-    except BaseException as error:
-        _die(error)
 
-
-def _load_and_serve(pipe: Pipe) -> None:
     # Imported only once the pipe has taken stdout, since native code may print as it loads.
     from cortexlite.worker.intake import Intake
     from cortexlite.worker.llama.vocabulary import STACK_BYTES
@@ -57,7 +52,7 @@ def _load_and_serve(pipe: Pipe) -> None:
         os._exit(1)
     # Intake threads tokenize, and so do grammars in the step loop, which is why it has a thread.
     threading.stack_size(STACK_BYTES)
-    inbox: Inbox = SimpleQueue()
+    inbox = Inbox()
     live: set[int] = set()
     pipe.on_order = Intake(pipe, runner, prompt_builder, inbox, live).receive
     if load.cache_dir:

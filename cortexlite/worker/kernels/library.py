@@ -70,13 +70,9 @@ def runnable(folder: Path = FOLDER) -> list[str]:
     if (note := folder / "unbuilt.txt").exists():
         raise Unusable(note.read_text("utf-8"))
     processor = _open(folder, "processor")
-    found = []
-    for name in INSTRUCTION_SETS:
-        runs = processor[f"runs_{name}"]
-        runs.restype = ctypes.c_bool
-        if runs() and (folder / f"{name}{_SUFFIX}").exists():
-            found.append(name)
-    return found
+    predicate = ctypes.CFUNCTYPE(ctypes.c_bool)  # the type of each `runs_NAME` in processor.cpp
+    built = [name for name in INSTRUCTION_SETS if (folder / f"{name}{_SUFFIX}").exists()]
+    return [name for name in built if predicate((f"runs_{name}", processor))()]
 
 
 def _open(folder: Path, name: str) -> ctypes.CDLL:

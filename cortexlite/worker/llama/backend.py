@@ -75,12 +75,6 @@ def cpu_device() -> ctypes.c_void_p:
     return ctypes.c_void_p(ggml("backend_dev_by_type", _CPU))
 
 
-def set_threads(backend: ctypes.c_void_p, threads: int) -> None:
-    registry = ctypes.c_void_p(ggml("backend_dev_backend_reg", cpu_device()))
-    address = ggml("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(backend, threads)
-
-
 def versions() -> tuple[str, str]:
     """The binding's version, and the commit of the llama.cpp that it has loaded."""
     return llama_cpp.__version__, _text("commit")

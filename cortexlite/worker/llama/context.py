@@ -214,9 +214,7 @@ class Context:
             raise ValueError(f"{count} rows in one batch")
         if not all(0 <= run.slot < self.slots for run in runs):
             raise ValueError("a sequence id is out of range")
-        batch = self._batch.fill(runs, rows)
-        if positions is not None:
-            batch.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))  # type: ignore[assignment]
+        batch = self._batch.fill(runs, rows, positions)
         with self._model.lock:
             status = llama_cpp.llama_decode(self._handle, batch)
         if status == _NO_KV_SLOT:
@@ -268,28 +266,26 @@ class _Batch:
         self._slot_pointers = np.zeros(capacity, np.uintp)
         self._ones = np.ones(capacity, np.int32)  # each token is in one sequence
         self._slot_ids = np.arange(slots, dtype=np.int32)
-        self._first_slot = self._slot_ids.ctypes.data
-        ints = ctypes.POINTER(ctypes.c_int32)
-        self._struct = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(ints),
-            pos=self._positions.ctypes.data_as(ints),
-            n_seq_id=self._ones.ctypes.data_as(ints),
-            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(ints)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
 
-    def fill(self, runs: Sequence[Run], rows: Floats | None) -> llama_cpp.llama_batch:
-        end = 0
+    def fill(
+        self, runs: Sequence[Run], rows: Floats | None, positions: NDArray[np.int32] | None
+    ) -> llama_cpp.llama_batch:
+        """If given, `rows` replaces the runs' tokens, and `positions` replaces their positions."""
+        end, first_slot = 0, self._slot_ids.ctypes.data
         for slot, position, tokens, outputs in runs:
             start, end = end, end + len(tokens)
             self._tokens[start:end] = tokens
             self._positions[start:end] = np.arange(position, position + len(tokens))
-            self._slot_pointers[start:end] = self._first_slot + slot * self._slot_ids.itemsize
+            self._slot_pointers[start:end] = first_slot + slot * self._slot_ids.itemsize
             self._outputs[start:end] = 0
             self._outputs[end - outputs : end] = 1
-        batch = llama_cpp.llama_batch.from_buffer_copy(self._struct)
-        batch.n_tokens = end
-        if rows is not None:
-            batch.token = None  # type: ignore[assignment]
-            batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
-        return batch
+        ints = ctypes.POINTER(ctypes.c_int32)
+        return llama_cpp.llama_batch(
+            n_tokens=end,
+            token=self._tokens.ctypes.data_as(ints) if rows is None else None,
+            embd=None if rows is None else rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+            pos=(self._positions if positions is None else positions).ctypes.data_as(ints),
+            n_seq_id=self._ones.ctypes.data_as(ints),
+            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(ints)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.llama.backend import cpu_device, ggml, set_threads
+from cortexlite.worker.llama.backend import cpu_device, ggml
 
 Tensor = ctypes.c_void_p
 _GRAPH_BYTES = 2**17
@@ -43,7 +43,10 @@ class Graph(ExitStack):
     def __init__(self, threads: int = 1) -> None:
         super().__init__()
         self._backend = self._own("backend_free", ggml("backend_dev_init", cpu_device(), None))
-        set_threads(self._backend, threads)
+        # The CPU backend gives out this setter only by its address.
+        registry = ctypes.c_void_p(ggml("backend_dev_backend_reg", cpu_device()))
+        setter = ggml("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(self._backend, threads)
 
     def empty(self, shape: tuple[int, ...], kind: str) -> Tensor:
         sizes = (ctypes.c_int64 * len(shape))(*reversed(shape))

@@ -92,6 +92,8 @@ def explain_failure(path: str) -> CortexliteError:
             f"There is not enough memory to load {path}. "
             "Lower --context or --gpu-layers, or choose a smaller quantisation."
         )
-    reasons = [line for line in recent_warnings if "error" in line or "failed" in line]
-    reason = " ".join((reasons or ["llama.cpp gave no reason"])[0].split())
+    reason = next(
+        (" ".join(line.split()) for line in recent_warnings if "error" in line or "failed" in line),
+        "llama.cpp gave no reason",
+    )
     return ModelFailure(f"{path} could not be loaded: {reason}")

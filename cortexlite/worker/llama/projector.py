@@ -7,7 +7,7 @@ import ctypes
 import os
 import re
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import llama_cpp
 import numpy as np
@@ -36,12 +36,11 @@ class Projector:
                 "This llama-cpp-python was built without mtmd, which images need. "
                 "Build it again without -DLLAVA_BUILD=OFF."
             ) from None
-        mtmd: Any = mtmd_cpp
+        self._mtmd = mtmd = cast(Any, mtmd_cpp)
         mtmd.mtmd_log_set(log_callback, None)
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.n_threads, params.print_timings = gpu, threads, False
         recent_warnings.clear()
-        self._mtmd = mtmd
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not self._handle:
             reason = re.sub(r"^.*error: ", "", " ".join(" ".join(recent_warnings).split()))

@@ -151,4 +151,4 @@ class Vocabulary:
             )
             if count >= 0:
                 return tokens[:count].tolist()  # type: ignore[no-any-return]
-            room = -count
+            room = -count  # the buffer was too small, and this is what it needs

@@ -7,8 +7,6 @@ from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
 from cortexlite.ipc.loading import Device, Load, Profile
 from cortexlite.worker.llama.context import MICRO_BATCH_ROWS, ContextMemory
 
-Measure = Callable[[int, int], ContextMemory]  # given a context's cells and slots
-
 _MAX_SLOTS = 64
 # All slots' recurrent states or sliding windows may take this, or an eighth of the weights if more.
 _STATES_BYTES = 2**29
@@ -28,7 +26,7 @@ class Fit:
         self,
         load: Load,
         devices: list[Device],
-        measure: Measure,
+        measure: Callable[[int, int], ContextMemory],  # given cells and slots
         *,
         recurrent: bool,
         window: int,
@@ -56,8 +54,8 @@ class Fit:
                 "ngl",
             )
         context = self._affordable_context()
-        shrunk = context < load.context
-        note = f"The context is {context}, to fit the memory budget. " if shrunk else ""
+        shrunk = f"The context is {context}, to fit the memory budget. "
+        note = shrunk if context < load.context else ""
         if load.gpu_layers is not None:
             layers = min(load.gpu_layers, self._layers)
             return self._profile(context, layers, [], note + "The GPU's layers were asked for.")

@@ -35,12 +35,13 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         cpu_experts=profile.cpu_experts,
         repack=kernels.repacks(load.weights),
     )
-    prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
+    gpu = bool(profile.gpu_layers)
+    prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels, gpu=gpu))
     cpu_budget = OUR_CPU if kernels.library else LLAMA_CPU
-    step_budget = GPU if profile.gpu_layers else cpu_budget
+    step_budget = GPU if gpu else cpu_budget
     with kernels.in_use():
         if load.task == "generation":
-            draft = _draft(load, model, kernels, step_budget)
+            draft = _draft(load, model, kernels, step_budget, gpu=gpu)
             runner: Runner = GenerationRunner(
                 model, load, prompt_builder, emit, step_budget, kernels, draft
             )
@@ -66,11 +67,12 @@ def _describe_devices(load: Load, gpu_layers: int) -> str:
     return f"{names}, {gpu_layers} of {len(load.sizes.layers) + 1} layers"
 
 
-def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> ImageEncoder | None:
+def _image_encoder(
+    load: Load, model: LlamaModel, kernels: KernelChoice, *, gpu: bool
+) -> ImageEncoder | None:
     def open_projector() -> Projector:
-        assert load.projector and load.profile
+        assert load.projector
         with kernels.in_use():
-            gpu = bool(load.profile.gpu_layers)
             return Projector(load.projector.path, model, load.threads, gpu=gpu)
 
     image_encoder = ImageEncoder(open_projector) if load.projector else None
@@ -80,13 +82,11 @@ def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> Imag
 
 
 def _draft(
-    load: Load, target: LlamaModel, kernels: KernelChoice, step_budget: StepBudget
+    load: Load, target: LlamaModel, kernels: KernelChoice, step_budget: StepBudget, *, gpu: bool
 ) -> DraftModel | None:
     if not load.draft:
         return None
-    assert load.profile
-    layers = _EVERY_LAYER if load.profile.gpu_layers else 0
-    model = LlamaModel(load.draft.path, layers, repack=not kernels.library)
+    model = LlamaModel(load.draft.path, _EVERY_LAYER if gpu else 0, repack=not kernels.library)
     # A step costs what it reads: every weight once, but only about an eighth of any experts.
     target_bytes = load.sizes.total - sum(load.sizes.experts) * 7 // 8
     return DraftModel(

@@ -12,9 +12,8 @@ from cortexlite.ipc.jobs import Embed, Job, ModelSettings, Rerank
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.engine.packer import SLOTS, Input, Packer
-from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.step_budget import StepBudget
-from cortexlite.worker.llama.context import Context
+from cortexlite.worker.llama.context import Context, Floats
 from cortexlite.worker.llama.control_tokens import ControlGuard
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.tasks.runner import Countdown, Emit, Start
