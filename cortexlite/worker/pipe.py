@@ -29,7 +29,7 @@ class Pipe:
         """Read one of the messages that come before any order."""
         if not (line := self._in.readline()):
             os._exit(0)
-        return msgspec.json.decode(line, type=Load | Probe)  # type: ignore[no-any-return]
+        return msgspec.json.decode(line, type=Load | Probe)
 
     def listen(self) -> None:
         """Read orders in the background, until the pipe closes."""
