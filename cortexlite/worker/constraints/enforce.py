@@ -74,11 +74,11 @@ def enforceable_tool(tool: Tool, warnings: list[str]) -> Tool:
     # Each argument is compiled by itself, so even an optional one must allow some value.
     schema, gaps = _prepare(tool.parameters, strict=tool.strict, in_parts=True)
     for gap in gaps[:10]:
-        report_gap(tool, gap, warnings)
+        report_unenforced(tool, gap, warnings)
     return replace(tool, parameters=schema)
 
 
-def report_gap(tool: Tool, gap: UnenforcedKeyword, warnings: list[str]) -> None:
+def report_unenforced(tool: Tool, gap: UnenforcedKeyword, warnings: list[str]) -> None:
     if tool.strict:
         raise InvalidInput(f"The tool '{tool.name}' is strict, and {gap}", "tools")
     warnings.append(f"In the tool '{tool.name}', {gap}")

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from cortexlite.ipc.jobs import Constraint
-from cortexlite.worker.constraints.lark import quote, slashed
+from cortexlite.worker.constraints.lark import quote, regex_literal
 
 _ESCAPED = '"\\\n\r\t'
 _PLAIN = r'[^"\\\x00-\x1f]'
@@ -59,9 +59,9 @@ def _lark_token(found: re.Match[str]) -> str:
         with suppress(ValueError):
             return quote(quote(json.loads(found["text"]))[1:-1])
     if found["regex"]:
-        return slashed(_regex(found["regex"], "s" in found["flags"])) + found["flags"]
+        return regex_literal(_regex(found["regex"], "s" in found["flags"])) + found["flags"]
     if found["name"] in _COMMON:
-        return f"{found['name']}: {slashed(_regex(_COMMON[found['name']]))}"
+        return f"{found['name']}: {regex_literal(_regex(_COMMON[found['name']]))}"
     return found[0]
 
 

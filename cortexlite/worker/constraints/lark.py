@@ -28,7 +28,7 @@ def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(options) + ")"
 
 
-def slashed(regex: str) -> str:
+def regex_literal(regex: str) -> str:
     # Between slashes, a slash or a line break of the pattern's own must be escaped.
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n"}
     escapes[r"\d"] = "[0-9]"  # llguidance would allow the digits of every script
@@ -108,7 +108,7 @@ class Rules:
         banned += [f"~({ANY} {quote(without)} {ANY})"] if without else []
         return self.terminal(" & ".join([ANY, *banned]))
 
-    def through(self, marker: str, text: str | None = None) -> str:
+    def text_through(self, marker: str, text: str | None = None) -> str:
         """Free text up to the first `marker`, and the marker."""
         plain, *controlled = self._spellings.split(marker)
         if not controlled:
@@ -116,7 +116,7 @@ class Rules:
         before = self.terminal(f"{text or self.text(without=marker)} {quote(plain)}")
         return f"{before} {self.literal(marker.removeprefix(plain))}"
 
-    def spaced(self, marker: str) -> str:
+    def after_space(self, marker: str) -> str:
         """A marker after any white space, where free text may stand instead."""
         plain = self._spellings.split(marker)[0]
         if not plain:
@@ -142,7 +142,7 @@ class Rules:
         if kind == "choice":
             return self.terminal(either(map(quote, value)))
         if kind == "regex":
-            return self.terminal(slashed(value))
+            return self.terminal(regex_literal(value))
         if len(_DEFINITION.findall(value)) > limits.GRAMMAR_RULES:
             raise InvalidInput(f"'{param}' has more than {limits.GRAMMAR_RULES} rules.", param)
         try:

@@ -21,7 +21,7 @@ _BRANCHES = ("anyOf", "oneOf", "allOf")
 _OPENERS = frozenset({"additionalProperties", "$ref", "minProperties", *_BRANCHES})
 
 
-def bare(schema: Any) -> Schema:
+def without_annotations(schema: Any) -> Schema:
     """A schema without the keywords that only describe it."""
     if not isinstance(schema, dict):
         return {}

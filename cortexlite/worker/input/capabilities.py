@@ -9,7 +9,7 @@ from msgspec import structs
 
 from cortexlite.ipc.jobs import Chat, Message, Tool, ToolCall
 from cortexlite.worker.toolcalls import history
-from cortexlite.worker.toolcalls.base import Format
+from cortexlite.worker.toolcalls.base import ToolFormat
 from cortexlite.worker.toolcalls.literals import parse_arguments
 
 ToolsPlace = Literal["tools", "functions", "system message"]
@@ -37,7 +37,7 @@ class Capabilities:
     parallel_calls: bool = True
     results: bool = True
 
-    def adapt(self, chat: Chat, reply: Format) -> Chat:
+    def adapt(self, chat: Chat, reply: ToolFormat) -> Chat:
         """The same conversation, in a form that the template shows in full."""
         messages = chat.messages
         if chat.tools and self.tools_place is None:
@@ -55,9 +55,9 @@ class Capabilities:
             messages = history.results_as_text(messages)
         systems = [index for index, m in enumerate(messages) if m.role == "system"]
         if systems and not (self.system and (systems == [0] or self.late_system)):
-            messages = history.fold_system(messages, keep_first=self.system)
+            messages = history.system_as_user(messages, keep_first=self.system)
         if not self.repeated_roles:
-            messages = history.join_neighbours(messages)
+            messages = history.merge_same_role(messages)
         if not self.any_order:
             messages = history.with_turns_between(messages)
         return structs.replace(chat, messages=messages)

@@ -19,7 +19,7 @@ from cortexlite.worker.input.template import ChatTemplate, Rendered
 from cortexlite.worker.llama.control_tokens import ControlGuard, image_mark
 from cortexlite.worker.llama.vocabulary import Vocabulary
 from cortexlite.worker.output.scanner import Parser
-from cortexlite.worker.toolcalls.base import Shape
+from cortexlite.worker.toolcalls.base import ReplySpec
 
 
 class Prompt(NamedTuple):
@@ -28,13 +28,13 @@ class Prompt(NamedTuple):
     grammar: str | None
     visible: frozenset[int] = frozenset()  # the control tokens that the parser must see
     warnings: tuple[str, ...] = ()
-    partings: tuple[int, ...] = ()  # the lengths of the starts that later prompts may share
+    branch_points: tuple[int, ...] = ()  # the lengths of the starts that later prompts may share
     slices: tuple[Slice, ...] = ()
 
 
 class ChatEncoder:
-    def __init__(self, source: str, vocabulary: Vocabulary, *, partings: bool = False) -> None:
-        self._finds_partings = partings
+    def __init__(self, source: str, vocabulary: Vocabulary, *, branch_points: bool = False) -> None:
+        self._finds_branch_points = branch_points
         self._vocabulary = vocabulary
         self._guard = ControlGuard(vocabulary)
         bos, eos = vocabulary.spelling(vocabulary.bos), vocabulary.spelling(vocabulary.eos)
@@ -51,7 +51,7 @@ class ChatEncoder:
         reply_format = self.template.format
         warnings: list[str] = []
         tools = [enforceable_tool(t, warnings) for t in chat.tools if t.name in chat.callable]
-        shape = Shape(
+        spec = ReplySpec(
             tools=tools,
             must_call=chat.must_call,
             parallel=chat.parallel_calls,
@@ -60,7 +60,7 @@ class ChatEncoder:
             may_reason=chat.effort != "none",
             continued=chat.ending == "continue",
         )
-        markers = reply_format.markers if shape.tools or reply_format.always_marked else ()
+        markers = reply_format.markers if spec.tools or reply_format.always_has_markup else ()
         if thinking:
             markers = (*markers, thinking.open, thinking.close)
         controls = {
@@ -69,12 +69,14 @@ class ChatEncoder:
             if any(spelling in marker for marker in markers)
         }
         rules = Rules(controls)
-        start = reply_format.grammar(rules, shape)
-        parser = partial(reply_format.read, shape=shape)
+        start = reply_format.grammar(rules, spec)
+        parser = partial(reply_format.read, spec=spec)
         grammar = start and rules.finish(start)
-        partings = self._partings(hidden, text, tokens) if self._finds_partings else ()
+        branch_points = (
+            self._branch_points(hidden, text, tokens) if self._finds_branch_points else ()
+        )
         visible = frozenset(controls.values())
-        return Prompt(tokens, parser, grammar, visible, (*warnings, *rules.warnings), partings)
+        return Prompt(tokens, parser, grammar, visible, (*warnings, *rules.warnings), branch_points)
 
     def _render(self, chat: Chat, check_length: Callable[[str], None]) -> tuple[Chat, Rendered]:
         for message in chat.messages:
@@ -85,10 +87,12 @@ class ChatEncoder:
         check_length(self._guard.restore(rendered.text))
         return hidden, rendered
 
-    def _partings(self, hidden: Chat, text: str, tokens: list[int]) -> tuple[int, ...]:
+    def _branch_points(self, hidden: Chat, text: str, tokens: list[int]) -> tuple[int, ...]:
         pieces = (self._vocabulary.piece(t) if t >= 0 else image_mark(~t) for t in tokens)
         ends = list(accumulate(map(len, pieces)))
-        starts = (self._guard.restore(text[:at]) for at in self.template.partings(hidden, text))
+        starts = (
+            self._guard.restore(text[:at]) for at in self.template.branch_points(hidden, text)
+        )
         # The last token before a parting may merge with what follows, so it is left out.
         return tuple(bisect_left(ends, len(start.encode())) for start in starts)
 

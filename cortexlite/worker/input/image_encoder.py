@@ -54,19 +54,22 @@ class ImageEncoder:
             self._projector = self._projector or self._open()
             return self._projector
 
-    def look(self, images: list[Image]) -> list[ImageTokens]:
-        from cortexlite.worker.input.images import file_of, pixel_count  # Pillow is slow to import
+    def tokenize(self, images: list[Image]) -> list[ImageTokens]:
+        from cortexlite.worker.input.images import (  # Pillow is slow to import
+            pixel_count,
+            read_file,
+        )
 
-        files = list(map(file_of, images))
+        files = list(map(read_file, images))
         if sum(map(pixel_count, images, files)) > limits.REQUEST_PIXELS:
             raise InvalidInput(
                 f"The images have more than {limits.REQUEST_PIXELS} pixels in all. "
                 "Scale them down.",
                 images[-1].where,
             )
-        return list(map(self._see, images, files))
+        return list(map(self._tokenize_image, images, files))
 
-    def _see(self, image: Image, file: bytes) -> ImageTokens:
+    def _tokenize_image(self, image: Image, file: bytes) -> ImageTokens:
         from cortexlite.worker.input.images import decode
 
         check_cancelled()
@@ -81,7 +84,7 @@ class ImageEncoder:
                 self._layouts[name], self._pixels[name] = layout, pixels
         for index, part in enumerate(layout.parts):
             if isinstance(part, Extent):
-                rows = partial(self._rows, image, name, layout, index)
+                rows = partial(self._encode_slice, image, name, layout, index)
                 seen.slices.append(Slice(len(seen.tokens), *part, f"{name}/{index}", rows))
             seen.tokens.extend([FILLER] * part.cells if isinstance(part, Extent) else part)
         return seen
@@ -98,15 +101,15 @@ class ImageEncoder:
             scale = min((self.projector.largest_slice / largest) ** 0.5, 0.97)
             size = max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
-    def _rows(self, image: Image, name: str, layout: _Layout, index: int) -> ImageRows:
-        from cortexlite.worker.input.images import decode, file_of
+    def _encode_slice(self, image: Image, name: str, layout: _Layout, index: int) -> ImageRows:
+        from cortexlite.worker.input.images import decode, read_file
 
         if (key := f"{name}/{index}") not in self._encoded:
             if name not in self._splits:
                 with self._lock:
                     pixels = self._pixels.get(name)
                 if pixels is None:
-                    bitmap = decode(image, file_of(image))
+                    bitmap = decode(image, read_file(image))
                     pixels = bitmap.resize(layout.size).tobytes()
                 self._splits[name] = self.projector.split(layout.size, pixels)
             self._encoded[key] = self.projector.encode(self._splits[name], index)

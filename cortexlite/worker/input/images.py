@@ -24,7 +24,7 @@ Pillow.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 warnings.simplefilter("error", Pillow.DecompressionBombWarning)  # a GIF can grow as it is read
 
 
-def file_of(image: Image) -> bytes:
+def read_file(image: Image) -> bytes:
     start = opening.end() if (opening := _DATA_URL.match(image.source)) else 0
     if (size := (len(image.source) - start) * 3 // 4) > limits.IMAGE_BYTES:
         raise _refusal(

@@ -4,7 +4,7 @@ from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 
-def around_middle(vocabulary: Vocabulary, prefix: list[int], suffix: str, param: str) -> list[int]:
+def fim_prompt(vocabulary: Vocabulary, prefix: list[int], suffix: str, param: str) -> list[int]:
     if vocabulary.fim is None:
         raise InvalidInput(
             f"'{param}' needs fill-in-the-middle tokens, and this model has none.", param
@@ -13,7 +13,7 @@ def around_middle(vocabulary: Vocabulary, prefix: list[int], suffix: str, param:
     return [before, *prefix, after, *vocabulary.encode(suffix), middle]
 
 
-def other_files(vocabulary: Vocabulary, files: list[tuple[str, str]], room: int) -> list[int]:
+def fim_extra_files(vocabulary: Vocabulary, files: list[tuple[str, str]], room: int) -> list[int]:
     """As many of the last files as fit, laid out as Qwen2.5-Coder's report describes."""
 
     def heading(marker: int | None, name: str) -> list[int]:

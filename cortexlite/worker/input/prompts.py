@@ -16,7 +16,7 @@ from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt
 from cortexlite.worker.input.image_encoder import ImageEncoder, ImageTokens
-from cortexlite.worker.input.infill import around_middle, other_files
+from cortexlite.worker.input.infill import fim_extra_files, fim_prompt
 from cortexlite.worker.llama.control_tokens import image_mark
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.output.scanner import plain_text
@@ -114,7 +114,7 @@ class PromptBuilder:
                 "'template' in a catalog.",
                 "messages",
             )
-        return ChatEncoder(template, self._vocabulary, partings=self._checkpoints)
+        return ChatEncoder(template, self._vocabulary, branch_points=self._checkpoints)
 
     def _marked(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:
         """The chat with text in place of each image, and what each mark in that text stands for."""
@@ -135,7 +135,7 @@ class PromptBuilder:
         if self._image_encoder and len(images) > limits.IMAGES:
             where = images[limits.IMAGES].where
             raise InvalidInput(f"There are more than {limits.IMAGES} images.", where)
-        return replace(chat, messages=messages), self._image_encoder.look(
+        return replace(chat, messages=messages), self._image_encoder.tokenize(
             images
         ) if self._image_encoder else []
 
@@ -185,10 +185,10 @@ class PromptBuilder:
             tokens = given
         if suffix is not None:
             param = "suffix" if job.files is None else "input_suffix"
-            tokens = around_middle(vocabulary, tokens, suffix, param)
+            tokens = fim_prompt(vocabulary, tokens, suffix, param)
             if job.files:
                 room = self._context - len(tokens) - 1 - self._reply_room(job)
-                tokens = other_files(vocabulary, job.files, room) + tokens
+                tokens = fim_extra_files(vocabulary, job.files, room) + tokens
             return self._with_bos(tokens)
         if not tokens and vocabulary.bos is not None:
             return [vocabulary.bos]
@@ -237,5 +237,7 @@ def _with_images(prompt: Prompt, seen: list[ImageTokens]) -> Prompt:
         if token < 0:
             slices += [s._replace(start=s.start + len(tokens)) for s in seen[~token].slices]
         tokens += seen[~token].tokens if token < 0 else [token]
-    partings = tuple(starts[parting] for parting in prompt.partings if parting < len(starts))
-    return prompt._replace(tokens=tokens, slices=tuple(slices), partings=partings)
+    branch_points = tuple(
+        starts[parting] for parting in prompt.branch_points if parting < len(starts)
+    )
+    return prompt._replace(tokens=tokens, slices=tuple(slices), branch_points=branch_points)

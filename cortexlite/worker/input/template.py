@@ -66,7 +66,7 @@ class ChatTemplate:
             return Rendered(text + state.skip(), None)
         return Rendered(text, state)
 
-    def partings(self, chat: Chat, text: str) -> list[int]:
+    def branch_points(self, chat: Chat, text: str) -> list[int]:
         """The offsets in a chat's text where later prompts are likely to part from it.
 
         They are at the first and the last user message, and where the reply to the last begins,

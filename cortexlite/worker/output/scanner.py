@@ -45,7 +45,7 @@ class Scanner:
         if text or part == "call":
             self._parts.append((part, text))
 
-    def pass_until(self, sink: Part | Callable[[str], None], *markers: str) -> Reading[str]:
+    def stream_until(self, sink: Part | Callable[[str], None], *markers: str) -> Reading[str]:
         """Hand text to `sink` up to the first marker, which is consumed and returned."""
         send = sink if callable(sink) else lambda text: self.emit(sink, text)
         stops = Stops(markers)
@@ -58,10 +58,10 @@ class Scanner:
     def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
         """The text before the first marker, and that marker."""
         pieces: list[str] = []
-        marker = yield from self.pass_until(pieces.append, *markers)
+        marker = yield from self.stream_until(pieces.append, *markers)
         return "".join(pieces), marker
 
-    def sees(self, *options: str) -> Reading[str | None]:
+    def peek(self, *options: str) -> Reading[str | None]:
         """The option that comes next, after any white space. Only that space is then consumed."""
         while True:
             ahead = self.unread.lstrip()
@@ -74,8 +74,8 @@ class Scanner:
             yield
 
     def accept(self, *options: str) -> Reading[str | None]:
-        """Like `sees`, but the option is consumed too."""
-        option = yield from self.sees(*options)
+        """Like `peek`, but the option is consumed too."""
+        option = yield from self.peek(*options)
         return self._take(len(option)) if option else None
 
     def match(self, regex: str) -> Reading[re.Match[str]]:
@@ -94,7 +94,7 @@ class Scanner:
             yield from self._more()
         self.unread = rest
 
-    def pass_json_object(self, part: Part) -> Reading[None]:
+    def stream_json_object(self, part: Part) -> Reading[None]:
         """Emit text up to the end of the JSON object that comes next."""
         yield from self.skip(" \n")
         depth, quoted, at = 0, False, 0
@@ -123,4 +123,4 @@ class Scanner:
 
 
 def plain_text(scanner: Scanner) -> Reading[None]:
-    yield from scanner.pass_until("content")
+    yield from scanner.stream_until("content")

@@ -145,7 +145,9 @@ class GenerationRunner(Engine):
         tokens = np.array(prompt.tokens, np.int32)
         keys = keys_of(tokens, prompt.slices, namespace)
         turn_start = self._last_control_token(prompt.tokens) if is_chat else None
-        return PromptTokens(tokens, keys, list(prompt.slices), list(prompt.partings), turn_start)
+        return PromptTokens(
+            tokens, keys, list(prompt.slices), list(prompt.branch_points), turn_start
+        )
 
     def _last_control_token(self, tokens: list[int]) -> int | None:
         """The index at which a chat's generation prompt starts."""

@@ -11,10 +11,17 @@ from functools import cached_property
 from typing import Any
 
 from cortexlite.ipc.jobs import Tool
-from cortexlite.worker.constraints.enforce import UnenforcedKeyword, report_gap
+from cortexlite.worker.constraints.enforce import UnenforcedKeyword, report_unenforced
 from cortexlite.worker.constraints.escaped import within_json_string
-from cortexlite.worker.constraints.lark import ANY, SPACE, Rules, either, quote, slashed
-from cortexlite.worker.constraints.schema import Schema, bare, parts, resolve, standalone, walk
+from cortexlite.worker.constraints.lark import ANY, SPACE, Rules, either, quote, regex_literal
+from cortexlite.worker.constraints.schema import (
+    Schema,
+    parts,
+    resolve,
+    standalone,
+    walk,
+    without_annotations,
+)
 from cortexlite.worker.toolcalls.notation import BARE_KEY, ESCAPE, GEMMA_QUOTE, JSON, Notation
 
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
@@ -28,12 +35,12 @@ _MOST_COUNTED = 100  # items. Longer bounds are left to llguidance.
 
 
 def arguments_rule(rules: Rules, tool: Tool, notation: Notation = JSON) -> str:
-    values = Values(rules, tool.parameters, notation)
+    values = ValueRules(rules, tool.parameters, notation)
     if tool.grammar:
         return values.custom_input(tool)
     if not notation.keywords:
         return values.rule(tool.parameters)
-    return values.rule(one_by_one(rules, tool), outermost=True)
+    return values.rule(flat_parameters(rules, tool), outermost=True)
 
 
 def parameters(schema: Schema) -> dict[str, Any]:
@@ -46,7 +53,7 @@ def parameters(schema: Schema) -> dict[str, Any]:
     return {key: inner for key, inner in every.items() if inner is not False}
 
 
-def one_by_one(rules: Rules, tool: Tool) -> Schema:
+def flat_parameters(rules: Rules, tool: Tool) -> Schema:
     """A tool's parameters as a plain object, for a model that has no way to write any other."""
     schema, found = tool.parameters, parameters(tool.parameters)
     required, others = schema.get("required") or [], schema.get("additionalProperties", True)
@@ -55,7 +62,7 @@ def one_by_one(rules: Rules, tool: Tool) -> Schema:
     for keyword in (*_WHOLE_OBJECT, *["additionalProperties"] * typed_others):
         if keyword in schema:
             gap = UnenforcedKeyword("#", keyword, "this model writes arguments one by one")
-            report_gap(tool, gap, rules.warnings)
+            report_unenforced(tool, gap, rules.warnings)
     closed = bool(found) or (others is False and tool.strict)
     whole = {"type": "object", "properties": found, "required": required}
     return whole | {"additionalProperties": not closed}
@@ -75,11 +82,11 @@ def text_rule(rules: Rules, schema: Schema, without: str) -> str:
         terms.append(f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/")
     if wanted := schema.get("pattern"):
         before, after = ANY * (not wanted.startswith("^")), ANY * (not wanted.endswith("$"))
-        terms.append(f"({before} {slashed(wanted)} {after})")
+        terms.append(f"({before} {regex_literal(wanted)} {after})")
     return rules.terminal(" & ".join(terms))
 
 
-class Values:
+class ValueRules:
     """Rules for the parts of one enforceable schema."""
 
     def __init__(self, rules: Rules, root: Schema, notation: Notation = JSON) -> None:
@@ -108,7 +115,7 @@ class Values:
         return rules.rule(f"{quote(marks[0])} {member} {quote(marks[2])}")
 
     def _rule(self, given: Any) -> str:
-        schema, own = bare(given), self._notation != JSON
+        schema, own = without_annotations(given), self._notation != JSON
         kind = schema.get("type")
         if schema.keys() == {"$ref"} and isinstance(target := resolve(self._root, schema), dict):
             return self._named(target)
@@ -142,7 +149,7 @@ class Values:
 
     def _spelled(self, schema: Schema) -> str | None:
         """The rule for what this notation does not write as JSON does."""
-        kind, members = schema.get("type"), words(schema)
+        kind, members = schema.get("type"), string_enum(schema)
         if not schema:
             return self._named(self._anything)
         if members:
@@ -162,11 +169,13 @@ class Values:
     def _string(self, schema: Schema) -> str | None:
         rules, mark = self._rules, self._notation.quote
         if mark == GEMMA_QUOTE:
-            return f"{rules.literal(mark)} {rules.through(mark, text_rule(rules, schema, mark))}"
+            return (
+                f"{rules.literal(mark)} {rules.text_through(mark, text_rule(rules, schema, mark))}"
+            )
         if mark == '"':
             return None
         if len(schema) == 1:  # these models do not always escape a line break
-            return either(slashed(rf"{q}([^{q}\\]|{ESCAPE})*{q}") for q in "'\"")
+            return either(regex_literal(rf"{q}([^{q}\\]|{ESCAPE})*{q}") for q in "'\"")
         unescaped = rules.terminal(rf"{text_rule(rules, schema, mark)} & /[^\\]*/")
         return either([rules.terminal(f'"\'" {unescaped} "\'"'), self._json(schema)])
 
@@ -199,7 +208,9 @@ class Values:
         extra = None
         if others is not False:
             forms = {_KEY: '"'} | ({r"/'[^'\\]*'/": "'"} if self._notation.quote == "'" else {})
-            forms = {slashed(BARE_KEY): ""} if self._notation.bare_keys or colon == "=" else forms
+            forms = (
+                {regex_literal(BARE_KEY): ""} if self._notation.bare_keys or colon == "=" else forms
+            )
             taken = [quote(mark + key + mark) for key in declared for mark in forms.values()]
             key = rules.terminal(either(forms) + (f" & ~{either(taken)}" if taken else ""))
             extra = f"{key} {self._mark(colon)} {self._rule(others)}"
@@ -214,7 +225,7 @@ class Values:
         return self._rules.rule(f'"[" {self._pad} {items} {self._pad} "]"')
 
 
-def words(schema: Schema) -> list[str | None]:
+def string_enum(schema: Schema) -> list[str | None]:
     """The members of an enum of strings. Null may be one of them."""
     members = schema.get("enum", [schema["const"]] if "const" in schema else [])
     kinds = schema.get("type", ["string", "null"])

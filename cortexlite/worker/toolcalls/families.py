@@ -1,18 +1,18 @@
-"""Each family's markup for tool calls. The first one whose signs a template has is its format."""
+"""Each family's markup for tool calls. The first one whose detect_by a template has is its format."""
 
 from dataclasses import replace
 
 from cortexlite.worker.toolcalls.literals import LiteralArguments
-from cortexlite.worker.toolcalls.marked import Marked, Wrapped
+from cortexlite.worker.toolcalls.markup import MarkupFormat, SectionedFormat
 from cortexlite.worker.toolcalls.notation import GEMMA, PYTHON, SPACED_JSON
-from cortexlite.worker.toolcalls.tags import TaggedArguments
+from cortexlite.worker.toolcalls.tagged_arguments import TaggedArguments
 
 _NAMED = '{"name": "$name", "arguments": '
 
 
-def _json_list(family: str, sign: str, opener: str, closer: str = "") -> Marked:
+def _json_list(family: str, sign: str, opener: str, closer: str = "") -> MarkupFormat:
     call = f'{_NAMED}$arguments«, "id": "$id"»}}'
-    return Marked(family, (sign,), opener, f"·{call}", ",", f"·]{closer}", first="·[")
+    return MarkupFormat(family, (sign,), opener, f"·{call}", ",", f"·]{closer}", first="·[")
 
 
 def _arg_tags(before: str = "", after: str = "") -> TaggedArguments:
@@ -20,7 +20,7 @@ def _arg_tags(before: str = "", after: str = "") -> TaggedArguments:
     return TaggedArguments(f"·<{key}$key</{key}·<{value}", f"</{value}")
 
 
-def _dsml(family: str, block: str) -> Marked:
+def _dsml(family: str, block: str) -> MarkupFormat:
     parameter = TaggedArguments(
         '·<｜DSML｜parameter name="$key" string="$type">',
         "</｜DSML｜parameter>",
@@ -28,10 +28,10 @@ def _dsml(family: str, block: str) -> Marked:
     )
     call = '·<｜DSML｜invoke name="$name">$arguments·</｜DSML｜invoke>'
     opener, closer = f"<｜DSML｜{block}>", f"·</｜DSML｜{block}>"
-    return Marked(family, (opener,), opener, call, "", closer, arguments=parameter)
+    return MarkupFormat(family, (opener,), opener, call, "", closer, arguments=parameter)
 
 
-_DEEPSEEK = Marked(
+_DEEPSEEK = MarkupFormat(
     "DeepSeek V3.1",
     ("<｜tool▁calls▁begin｜>",),
     "<｜tool▁calls▁begin｜>",
@@ -39,7 +39,7 @@ _DEEPSEEK = Marked(
     "",
     "·<｜tool▁calls▁end｜>",
 )
-_COHERE = Wrapped(
+_COHERE = SectionedFormat(
     "Command",
     (r"<\|START_ACTION\|>",),
     "<|START_ACTION|>",
@@ -52,7 +52,7 @@ _COHERE = Wrapped(
 _M3 = "]<]minimax[>["
 
 FAMILIES = (
-    Marked(
+    MarkupFormat(
         "Gemma 4",
         (r"<\|tool_call>call:",),
         "<|tool_call>",
@@ -60,7 +60,7 @@ FAMILIES = (
         "<|tool_call>",
         arguments=LiteralArguments(GEMMA),
     ),
-    Marked(
+    MarkupFormat(
         "LFM2",
         (r"<\|tool_call_start\|>|<\|tool_list_start\|>|List of tools: \[",),
         "<|tool_call_start|>",
@@ -75,12 +75,12 @@ FAMILIES = (
     replace(
         _DEEPSEEK,
         family="DeepSeek R1 and V3",
-        signs=(*_DEEPSEEK.signs, "```json"),
+        detect_by=(*_DEEPSEEK.detect_by, "```json"),
         call="·<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```"
         "<｜tool▁call▁end｜>",
     ),
     _DEEPSEEK,
-    Marked(
+    MarkupFormat(
         "Kimi K2",
         (r"<\|tool_calls_section_begin\|>",),
         "<|tool_calls_section_begin|>",
@@ -89,7 +89,7 @@ FAMILIES = (
         "",
         "·<|tool_calls_section_end|>",
     ),
-    Wrapped(
+    SectionedFormat(
         "Kimi K3",
         (r"<\|open\|>call tool=",),
         "<|open|>tools<|sep|>",
@@ -107,7 +107,7 @@ FAMILIES = (
         content=("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
         ending="<|close|>message<|sep|>",
     ),
-    Marked(
+    MarkupFormat(
         "MiniMax M3",
         (r"\]<\]minimax\[>\[",),
         f"{_M3}<tool_call>",
@@ -116,7 +116,7 @@ FAMILIES = (
         f"·{_M3}</tool_call>",
         arguments=TaggedArguments(f"{_M3}<$key>", f"{_M3}</$key>", nested=True),
     ),
-    Marked(
+    MarkupFormat(
         "MiniMax M2",
         ("<minimax:tool_call>",),
         "<minimax:tool_call>",
@@ -125,7 +125,7 @@ FAMILIES = (
         "·</minimax:tool_call>",
         arguments=TaggedArguments('·<parameter name="$key">', "</parameter>"),
     ),
-    Marked(
+    MarkupFormat(
         "Hunyuan 3",
         ("<tool_sep:opensource>",),
         "<tool_calls:opensource>",
@@ -134,7 +134,7 @@ FAMILIES = (
         "·</tool_calls:opensource>",
         arguments=_arg_tags(after=":opensource"),
     ),
-    Marked(
+    MarkupFormat(
         "K2 Horizon",
         (r"<ifm\|arg_key>",),
         "<ifm|tool_calls>",
@@ -143,7 +143,7 @@ FAMILIES = (
         "·</ifm|tool_calls>",
         arguments=_arg_tags(before="ifm|"),
     ),
-    Marked(
+    MarkupFormat(
         "GLM, Laguna, Ling and Spark",
         ("<tool_call>", "<arg_key>"),
         "<tool_call>",
@@ -151,7 +151,7 @@ FAMILIES = (
         "·<tool_call>",
         arguments=_arg_tags(),
     ),
-    Marked(
+    MarkupFormat(
         "Seed-OSS",
         ("<seed:tool_call>",),
         "<seed:tool_call>",
@@ -159,7 +159,7 @@ FAMILIES = (
         "·<seed:tool_call>",
         arguments=TaggedArguments("·<parameter=$key>", "</parameter>"),
     ),
-    Marked(
+    MarkupFormat(
         "Qwen XML",
         ("<tool_call>", "<function=", "<parameter="),
         "<tool_call>",
@@ -167,10 +167,10 @@ FAMILIES = (
         "·«</tool_call>·»«<tool_call>\n»<function=",
         "·«</tool_call>·»",
         first="\n<function=",
-        lax=True,
+        opener_optional=True,
         arguments=TaggedArguments("\n<parameter=$key>\n", "\n</parameter>"),
     ),
-    Marked(
+    MarkupFormat(
         "MiniCPM 5",
         ("<function name=", "<param name="),
         '<function name="',
@@ -181,11 +181,11 @@ FAMILIES = (
     replace(
         _COHERE,
         family="Cohere 2",
-        signs=(*_COHERE.signs, r"<\|START_TEXT\|>"),
+        detect_by=(*_COHERE.detect_by, r"<\|START_TEXT\|>"),
         content=("<|START_TEXT|>", "<|END_TEXT|>"),
     ),
     _COHERE,
-    Marked(
+    MarkupFormat(
         "Command R+",
         ("Action:\n```json",),
         "Action:\n```json",
@@ -195,7 +195,7 @@ FAMILIES = (
         first="·[",
         arguments=LiteralArguments(SPACED_JSON),
     ),
-    Wrapped(
+    SectionedFormat(
         "Muse",
         ("<atem:invoke",),
         "",
@@ -206,7 +206,7 @@ FAMILIES = (
         content=("to=user<|message|>", "<|eom|>"),
         lead="<|start|>assistant",
     ),
-    Wrapped(
+    SectionedFormat(
         "Inkling",
         (r"<\|content_invoke_tool_json\|>",),
         "",
@@ -216,7 +216,7 @@ FAMILIES = (
         content=("<|content_text|>", "<|end_message|>"),
         lead="<|message_model|>",
     ),
-    Wrapped(
+    SectionedFormat(
         "Solar Open",
         (r"<\|tool_call:begin\|>",),
         "<|tool_calls|>",
@@ -226,17 +226,17 @@ FAMILIES = (
         content=("<|content|>", "<|end|>"),
         lead="<|begin|>assistant",
     ),
-    Wrapped(
+    SectionedFormat(
         "Functionary 3.2", (">>>all",), "", "$name\n$arguments", ">>>", content=("all\n", ">>>")
     ),
-    Marked(
+    MarkupFormat(
         "Functionary 3.1",
         ("<function=", r"<\|start_header_id\|>"),
         "<function=",
         "$name>$arguments</function>",
         "·<function=",
     ),
-    Marked(
+    MarkupFormat(
         "Apertus",
         (r"<\|tools_prefix\|>",),
         "<|tools_prefix|>",
@@ -245,15 +245,17 @@ FAMILIES = (
         "]<|tools_suffix|>",
         first="[",
     ),
-    Marked("GigaChat 3.1", (r"<\|function_call\|>",), "<|function_call|>", f"{_NAMED}$arguments}}"),
-    Marked(
+    MarkupFormat(
+        "GigaChat 3.1", (r"<\|function_call\|>",), "<|function_call|>", f"{_NAMED}$arguments}}"
+    ),
+    MarkupFormat(
         "GigaChat 3",
         (r"function call<\|role_sep\|>",),
         "<|message_sep|>\n\nfunction call<|role_sep|>\n",
         f"{_NAMED}$arguments}}",
     ),
     _json_list("Apriel", r"<tool_calls>\[", "<tool_calls>", "</tool_calls>"),
-    Marked(
+    MarkupFormat(
         "MiniMax M1",
         ("<tool_calls>", "<beginning_of_sentence>"),
         "<tool_calls>",
@@ -265,7 +267,7 @@ FAMILIES = (
     _json_list("FireFunction", r"functools\[", "functools"),
     _json_list("Phi-4", r"<\|/tool\|>", "<|tool_call|>", "«<|/tool_call|>»"),
     _json_list("Granite 3", r"<\|tool_call\|>", "<|tool_call|>"),
-    Marked(
+    MarkupFormat(
         "Hermes, Qwen JSON and Granite 4",
         ("<tool_call>", "tool_calls", r'<args-|<tool_call>\s*\{"name"'),
         "<tool_call>",
@@ -273,7 +275,7 @@ FAMILIES = (
         "·<tool_call>",
         calls_end_thinking=False,  # these models often name the tag while they think
     ),
-    Marked(
+    MarkupFormat(
         "Mistral",
         (r"\[TOOL_CALLS\]", r"\[ARGS\]"),
         "[TOOL_CALLS]",

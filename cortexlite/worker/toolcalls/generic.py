@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from cortexlite.ipc.jobs import Chat, Message
 from cortexlite.worker.constraints.lark import Rules
-from cortexlite.worker.toolcalls.base import Shape
+from cortexlite.worker.toolcalls.base import ReplySpec
 from cortexlite.worker.toolcalls.history import (
     calls_as_text,
-    join_neighbours,
+    merge_same_role,
     results_as_text,
     with_tools_described,
 )
@@ -30,7 +30,7 @@ _REMINDER = "Now tell me the answer in plain words, unless you need another call
 
 class Generic(Llama3):
     family = "Generic"
-    signs = ()
+    detect_by = ()
     markers = ()
     key = "arguments"
 
@@ -45,9 +45,9 @@ class Generic(Llama3):
         if chat.tools:
             how = _INSTRUCTIONS + _EXAMPLE * (not chat.must_call)
             messages = with_tools_described(messages, chat.tools, how)
-        return replace(chat, messages=join_neighbours(messages), tools=[])
+        return replace(chat, messages=merge_same_role(messages), tools=[])
 
-    def calls_rule(self, rules: Rules, shape: Shape, opener: str) -> str:
-        call = rules.rule(super().calls_rule(rules, shape, opener))
+    def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
+        call = rules.rule(super().calls_rule(rules, spec, opener))
         # A model that starts a line to say something else must not be forced into another call.
-        return f'{call} ("\\n" {call})* ("\\n" /[^{{"]{{1,12}}/)?' if shape.parallel else call
+        return f'{call} ("\\n" {call})* ("\\n" /[^{{"]{{1,12}}/)?' if spec.parallel else call

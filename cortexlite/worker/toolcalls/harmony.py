@@ -11,42 +11,44 @@ from cortexlite.ipc.jobs import Chat
 from cortexlite.worker.constraints.lark import Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls.argument_grammar import arguments_rule
-from cortexlite.worker.toolcalls.base import Format, Shape
+from cortexlite.worker.toolcalls.base import ReplySpec, ToolFormat
 from cortexlite.worker.toolcalls.history import one_call_each
 
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
-class Harmony(Format):
+class Harmony(ToolFormat):
     family = "gpt-oss"
-    signs = (r"<\|channel\|>", r"<\|message\|>", r"<\|start\|>assistant")
+    detect_by = (r"<\|channel\|>", r"<\|message\|>", r"<\|start\|>assistant")
     openers = ("<|message|>",)
     markers = (*openers, "<|channel|>", "<|constrain|>", "<|start|>", "<|end|>")
-    always_marked = True
+    always_has_markup = True
 
     def prepare(self, chat: Chat) -> Chat:
         tools = [replace(tool, parameters=_spell_defaults(tool.parameters)) for tool in chat.tools]
         return replace(chat, messages=one_call_each(chat.messages), tools=tools)
 
-    def grammar(self, rules: Rules, shape: Shape) -> str | None:
-        if shape.continued:
-            return rules.constraint(shape.constraint) if shape.constraint else None
-        if not shape.tools and not shape.constraint and shape.may_reason:
+    def grammar(self, rules: Rules, spec: ReplySpec) -> str | None:
+        if spec.continued:
+            return rules.constraint(spec.constraint) if spec.constraint else None
+        if not spec.tools and not spec.constraint and spec.may_reason:
             return None
 
         def aside(channel: str) -> str:
             header = rules.literal(f"<|channel|>{channel}<|message|>")
-            return f"({header} {rules.through('<|end|>')} {rules.literal('<|start|>assistant')})?"
+            return (
+                f"({header} {rules.text_through('<|end|>')} {rules.literal('<|start|>assistant')})?"
+            )
 
-        endings = [self.calls_rule(rules, shape, "")] if shape.tools else []
-        if not shape.must_call:
+        endings = [self.calls_rule(rules, spec, "")] if spec.tools else []
+        if not spec.must_call:
             text = rules.text(without="<|end|>")
-            answer = rules.constraint(shape.constraint) if shape.constraint else text
+            answer = rules.constraint(spec.constraint) if spec.constraint else text
             endings.append(f"{rules.literal('<|channel|>final<|message|>')} {answer}")
-        asides = [aside("analysis")] * shape.may_reason + [aside("commentary")] * bool(shape.tools)
+        asides = [aside("analysis")] * spec.may_reason + [aside("commentary")] * bool(spec.tools)
         return " ".join([*asides, either(endings)])
 
-    def calls_rule(self, rules: Rules, shape: Shape, opener: str) -> str:
+    def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
         # A call ends the turn, so there is never a second. Its recipient has two possible places.
         kinds = [
             f"{kind}<|message|>"
@@ -54,33 +56,33 @@ class Harmony(Format):
         ]
         channel = rules.literal("<|channel|>commentary")
         calls = []
-        for tool in shape.tools:
+        for tool in spec.tools:
             to = rules.literal(f" to=functions.{tool.name}")
             arguments = arguments_rule(rules, tool)
             header = f"({to} {channel} | {channel} {to}) {either(map(rules.literal, kinds))}"
             calls.append(f"{header} {arguments}")
         return rules.rule(either(calls))
 
-    def read(self, scanner: Scanner, shape: Shape) -> Reading[None]:
-        if shape.continued:
-            yield from scanner.pass_until("content", "<|end|>")
-        yield from self.read_calls(scanner, shape, "")
+    def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
+        if spec.continued:
+            yield from scanner.stream_until("content", "<|end|>")
+        yield from self.read_calls(scanner, spec, "")
 
-    def read_calls(self, scanner: Scanner, shape: Shape, opener: str) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, spec: ReplySpec, opener: str) -> Reading[None]:
         while True:
-            yield from self._read_message(scanner, shape)
+            yield from self._read_message(scanner, spec)
 
-    def _read_message(self, scanner: Scanner, shape: Shape) -> Reading[None]:
+    def _read_message(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
         header, _ = yield from scanner.read_until(*self.openers)
-        if shape.tools and (recipient := _RECIPIENT.search(header)):
+        if spec.tools and (recipient := _RECIPIENT.search(header)):
             scanner.emit("call", recipient[1])
-            yield from scanner.pass_json_object("arguments")
-        elif shape.constraint and "final" in header:
-            yield from scanner.pass_until("content")
+            yield from scanner.stream_json_object("arguments")
+        elif spec.constraint and "final" in header:
+            yield from scanner.stream_until("content")
         else:
             # Under a constraint, remarks before a call must not pass for the answer.
-            part: Part = "reasoning" if "analysis" in header or shape.constraint else "content"
-            yield from scanner.pass_until(part, "<|end|>")
+            part: Part = "reasoning" if "analysis" in header or spec.constraint else "content"
+            yield from scanner.stream_until(part, "<|end|>")
 
 
 def _spell_defaults(schema: Any) -> Any:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cortexlite.ipc.jobs import Message, Tool, ToolCall
 
 
-def join_neighbours(messages: list[Message]) -> list[Message]:
+def merge_same_role(messages: list[Message]) -> list[Message]:
     """Make one turn of consecutive plain messages from one role."""
     groups: list[list[Message]] = []
     for message in messages:
@@ -25,14 +25,14 @@ def join_neighbours(messages: list[Message]) -> list[Message]:
     ]
 
 
-def fold_system(messages: list[Message], *, keep_first: bool) -> list[Message]:
+def system_as_user(messages: list[Message], *, keep_first: bool) -> list[Message]:
     """Turn system messages into user text. With `keep_first`, those that open the chat remain."""
-    return join_neighbours(
+    return merge_same_role(
         [
             replace(message, role="user")
             if message.role == "system" and (index > 0 or not keep_first)
             else message
-            for index, message in enumerate(join_neighbours(messages))
+            for index, message in enumerate(merge_same_role(messages))
         ]
     )
 
@@ -105,7 +105,7 @@ def with_tools_described(messages: list[Message], tools: list[Tool], how: str) -
     )
     described = Message("system", f"You can call these functions:\n{listed}\n{how}")
     at = int(messages[0].role == "system")
-    return [*join_neighbours([*messages[:at], described]), *messages[at:]]
+    return [*merge_same_role([*messages[:at], described]), *messages[at:]]
 
 
 def turn_starts(messages: list[Message]) -> list[int]:

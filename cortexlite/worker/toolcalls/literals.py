@@ -25,7 +25,7 @@ class LiteralArguments:
 
     def read(self, scanner: Scanner, tool: Tool, tail: str) -> Reading[None]:
         if self.notation == JSON:
-            yield from scanner.pass_json_object("arguments")
+            yield from scanner.stream_json_object("arguments")
         else:
             yield from read_value(scanner)
         yield from scanner.match(pattern.regex(tail))

@@ -66,7 +66,7 @@ def _read_string(scanner: Scanner, quote: str) -> Reading[None]:
 
     scanner.emit("arguments", '"')
     ends = [quote] if quote == GEMMA_QUOTE else [quote, "\\"]
-    while (yield from scanner.pass_until(send, *ends)) != quote:
+    while (yield from scanner.stream_until(send, *ends)) != quote:
         code = (yield from scanner.match("x..|u....|[^xu]"))[0]
         scanner.emit("arguments", code if code == "'" else "\\" + code.replace("x", "u00"))
     scanner.emit("arguments", '"')

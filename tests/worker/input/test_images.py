@@ -3,7 +3,7 @@ import pytest
 from PIL import Image as Pillow
 
 from cortexlite.ipc.jobs import Image
-from cortexlite.worker.input.images import decode, file_of
+from cortexlite.worker.input.images import decode, read_file
 from tests.kit.images import encoded, plain, saved, word
 
 UPRIGHT = word("Up", size=(160, 96))
@@ -29,4 +29,4 @@ INK = Pillow.merge(
 )
 def test_however_a_picture_is_stored_it_looks_the_same(file):
     image = Image(encoded(file), "image")
-    assert np.abs(np.asarray(decode(image, file_of(image)), int) - UPRIGHT).mean() < 1
+    assert np.abs(np.asarray(decode(image, read_file(image)), int) - UPRIGHT).mean() < 1

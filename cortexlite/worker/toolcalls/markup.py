@@ -8,7 +8,7 @@ from cortexlite.ipc.jobs import Tool, ToolCall
 from cortexlite.worker.constraints.lark import SPACE, Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern
-from cortexlite.worker.toolcalls.base import Format, Shape
+from cortexlite.worker.toolcalls.base import ReplySpec, ToolFormat
 from cortexlite.worker.toolcalls.literals import LiteralArguments
 
 
@@ -27,32 +27,32 @@ class Arguments(Protocol):
 
 
 @dataclass
-class Marked(Format):
+class MarkupFormat(ToolFormat):
     """The calls are: opener, first, call, (between, call)…, closer."""
 
     family: str
-    signs: tuple[str, ...]
+    detect_by: tuple[str, ...]
     opener: str  # plain text
     call: str
     between: str | None = None  # None where a turn has one call
     closer: str = ""
     _: KW_ONLY
     first: str = ""
-    lax: bool = False  # whether the model sometimes leaves out the opener
+    opener_optional: bool = False  # whether the model sometimes leaves out the opener
     arguments: Arguments = field(default_factory=LiteralArguments)
     calls_end_thinking: bool = True
 
     def __post_init__(self) -> None:
         self._head, _, self._tail = self.call.partition("$arguments")
-        self.openers = (self.opener, self.first.strip()) if self.lax else (self.opener,)
+        self.openers = (self.opener, self.first.strip()) if self.opener_optional else (self.opener,)
         self.markers = (self.opener, self.first, self.call, self.between or "", self.closer)
         self.markers += self.arguments.markers
 
-    def calls_rule(self, rules: Rules, shape: Shape, opener: str) -> str:
-        return self._calls(rules, shape, self.first if opener == self.opener else "")
+    def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
+        return self._calls(rules, spec, self.first if opener == self.opener else "")
 
-    def read_calls(self, scanner: Scanner, shape: Shape, opener: str) -> Reading[None]:
-        return self._read_calls(scanner, shape, self.first if opener == self.opener else "")
+    def read_calls(self, scanner: Scanner, spec: ReplySpec, opener: str) -> Reading[None]:
+        return self._read_calls(scanner, spec, self.first if opener == self.opener else "")
 
     def write(self, calls: list[ToolCall]) -> str:
         written = (
@@ -64,10 +64,8 @@ class Marked(Format):
         inside = pattern.text(self.between or "").join(written)
         return self.opener + pattern.text(self.first) + inside + pattern.text(self.closer)
 
-    def _calls(self, rules: Rules, shape: Shape, before: str) -> str:
-        arguments = {
-            tool.name: rules.rule(self.arguments.rule(rules, tool)) for tool in shape.tools
-        }
+    def _calls(self, rules: Rules, spec: ReplySpec, before: str) -> str:
+        arguments = {tool.name: rules.rule(self.arguments.rule(rules, tool)) for tool in spec.tools}
 
         def call(start: str) -> str:
             heads = (pattern.grammar(rules, start + self._head, name=name) for name in arguments)
@@ -75,12 +73,12 @@ class Marked(Format):
             return rules.rule(f"{options} {pattern.grammar(rules, self._tail)}")
 
         more = ""
-        if shape.parallel and self.between is not None:
+        if spec.parallel and self.between is not None:
             more = f"({pattern.grammar(rules, self.between)} {call('')})*"
         return f"{call(before)} {more} {pattern.grammar(rules, self.closer)}"
 
-    def _read_calls(self, scanner: Scanner, shape: Shape, before: str) -> Reading[None]:
-        tools = {tool.name: tool for tool in shape.tools}
+    def _read_calls(self, scanner: Scanner, spec: ReplySpec, before: str) -> Reading[None]:
+        tools = {tool.name: tool for tool in spec.tools}
         names = "|".join(map(re.escape, tools))
         # One name can begin another, so what follows a last one must be seen too.
         whole = r"(?=[^\w.:/-])" * self._head.endswith("$name")
@@ -92,62 +90,62 @@ class Marked(Format):
 
 
 @dataclass(kw_only=True)
-class Wrapped(Marked):
+class SectionedFormat(MarkupFormat):
     """Its content has markup too, so a reply is a run of sections and has no free text."""
 
     content: tuple[str, str]
     lead: str = ""  # may stand before any section
     ending: str = ""
-    always_marked = True
+    always_has_markup = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.markers += (*self.content, self.lead, self.ending)
 
-    def grammar(self, rules: Rules, shape: Shape) -> str | None:
-        if not shape.tools and not shape.constraint:
+    def grammar(self, rules: Rules, spec: ReplySpec) -> str | None:
+        if not spec.tools and not spec.constraint:
             return None
         lead = pattern.grammar(rules, f"«{self.lead}»·") if self.lead else f"{SPACE}?"
         ending = f"({rules.literal(self.ending)})?" if self.ending else ""
-        thinking, (opening, closing) = shape.thinking, map(rules.literal, self.content)
-        inside = shape.continued and not thinking
+        thinking, (opening, closing) = spec.thinking, map(rules.literal, self.content)
+        inside = spec.continued and not thinking
         opening = "" if inside else opening
         options, calls = [], ""
-        if shape.tools:
-            calls = f"{rules.rule(self._calls(rules, shape, self.opener + self.first))} {ending}"
+        if spec.tools:
+            calls = f"{rules.rule(self._calls(rules, spec, self.opener + self.first))} {ending}"
             options += [f"{opening} {closing} {lead} {calls}", *[calls] * (not inside)]
-        if shape.constraint and not shape.must_call:
-            options.append(f"{opening} {rules.constraint(shape.constraint)} ({closing} {ending})?")
-        elif not shape.must_call:
+        if spec.constraint and not spec.must_call:
+            options.append(f"{opening} {rules.constraint(spec.constraint)} ({closing} {ending})?")
+        elif not spec.must_call:
             text = rules.text(without=self.content[1])
-            closed = f"{rules.through(self.content[1])} ({lead} {calls} | {ending})"
+            closed = f"{rules.text_through(self.content[1])} ({lead} {calls} | {ending})"
             options = [f"{opening} {either([text, closed])}", *options[1:]]
         answer = rules.rule(either(options))
         if inside or not thinking:
             return answer if inside else f"{lead} {answer}"
-        thought = f"{rules.through(thinking.close)} {lead} {answer}"
+        thought = f"{rules.text_through(thinking.close)} {lead} {answer}"
         if not thinking.begun:
             return f"{lead} ({rules.literal(thinking.open)} {thought} | {answer})"
-        if shape.tools and self.opener:
-            calls = self._calls(rules, shape, self.first)
-            return either([thought, f"{rules.through(self.opener)} {calls} {ending}"])
+        if spec.tools and self.opener:
+            calls = self._calls(rules, spec, self.first)
+            return either([thought, f"{rules.text_through(self.opener)} {calls} {ending}"])
         return thought
 
-    def read(self, scanner: Scanner, shape: Shape) -> Reading[None]:
-        thinking, (opening, closing) = shape.thinking, self.content
-        inside = shape.continued and not thinking
-        if not shape.continued and not (thinking and thinking.begun):
+    def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
+        thinking, (opening, closing) = spec.thinking, self.content
+        inside = spec.continued and not thinking
+        if not spec.continued and not (thinking and thinking.begun):
             yield from self._skip_lead(scanner)
         if thinking and (thinking.begun or (yield from scanner.accept(thinking.open))):
-            ends = [self.opener] if shape.tools and thinking.begun and self.opener else []
-            if (yield from scanner.pass_until("reasoning", thinking.close, *ends)) in ends:
-                yield from self._read_calls(scanner, shape, self.first)
+            ends = [self.opener] if spec.tools and thinking.begun and self.opener else []
+            if (yield from scanner.stream_until("reasoning", thinking.close, *ends)) in ends:
+                yield from self._read_calls(scanner, spec, self.first)
             yield from self._skip_lead(scanner)
-        if inside or (yield from scanner.accept(opening)) or not shape.tools:
-            yield from scanner.pass_until("content", closing)
+        if inside or (yield from scanner.accept(opening)) or not spec.tools:
+            yield from scanner.stream_until("content", closing)
             yield from self._skip_lead(scanner)
-        if shape.tools:
-            yield from self._read_calls(scanner, shape, f"·{self.opener}{self.first}")
+        if spec.tools:
+            yield from self._read_calls(scanner, spec, f"·{self.opener}{self.first}")
 
     def _skip_lead(self, scanner: Scanner) -> Reading[None]:
         if self.lead:

@@ -9,16 +9,16 @@ from typing import Any
 
 from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.lark import Rules, either, quote
-from cortexlite.worker.constraints.schema import Schema, bare, resolve
+from cortexlite.worker.constraints.schema import Schema, resolve, without_annotations
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern
 from cortexlite.worker.toolcalls.argument_grammar import (
-    Values,
+    ValueRules,
+    flat_parameters,
     is_text,
-    one_by_one,
     parameters,
+    string_enum,
     text_rule,
-    words,
 )
 from cortexlite.worker.toolcalls.literals import parse_arguments
 from cortexlite.worker.toolcalls.notation import PYTHON, as_json, escape
@@ -43,15 +43,17 @@ class TaggedArguments:
         if tool.grammar:
             opening, closing = self._around(rules, "input", {"type": "string"})
             return f"{opening} {rules.constraint(tool.grammar)} {rules.literal(closing)}"
-        whole = one_by_one(rules, tool)
+        whole = flat_parameters(rules, tool)
         if whole["properties"]:
-            return self._members(rules, Values(rules, tool.parameters, PYTHON), tool, whole, 0)
+            return self._members(rules, ValueRules(rules, tool.parameters, PYTHON), tool, whole, 0)
         if not whole["additionalProperties"]:
             return '""'
         before, _, after = self.open.partition("$key")
         opening = f"{pattern.grammar(rules, before)} {_ANY_KEY} {self._typed(rules, after, {})}"
         end, keyed, rest = self.close.partition("$key")
-        return f"({opening} {rules.through(end)} {_ANY_KEY * bool(keyed)} {rules.literal(rest)})*"
+        return (
+            f"({opening} {rules.text_through(end)} {_ANY_KEY * bool(keyed)} {rules.literal(rest)})*"
+        )
 
     def read(self, scanner: Scanner, tool: Tool, tail: str) -> Reading[None]:
         schemas = parameters(tool.parameters)
@@ -65,7 +67,9 @@ class TaggedArguments:
             for key, value in parse_arguments(arguments).items()
         )
 
-    def _members(self, rules: Rules, values: Values, tool: Tool, schema: Schema, depth: int) -> str:
+    def _members(
+        self, rules: Rules, values: ValueRules, tool: Tool, schema: Schema, depth: int
+    ) -> str:
         required = schema.get("required") or []
         return rules.any_order(
             [
@@ -76,7 +80,7 @@ class TaggedArguments:
         )
 
     def _member(
-        self, rules: Rules, values: Values, tool: Tool, key: str, given: Any, depth: int
+        self, rules: Rules, values: ValueRules, tool: Tool, key: str, given: Any, depth: int
     ) -> str:
         schema = _plain(tool, given)
         opening, end = self._around(rules, key, schema)
@@ -88,8 +92,8 @@ class TaggedArguments:
             most = int(schema["maxItems"]) if "maxItems" in schema else ""
             value = f"{item}{{{int(schema.get('minItems', 0))},{most}}}" if most != 0 else ""
         elif not schema or _is_bare(tool, schema):
-            return f"{opening} {rules.through(end, text_rule(rules, schema, end))}"
-        elif members := words(schema):
+            return f"{opening} {rules.text_through(end, text_rule(rules, schema, end))}"
+        elif members := string_enum(schema):
             spellings = (s for m in members for s in (["null", "None"] if m is None else [m]))
             return f"{opening} {either(rules.literal(text + end) for text in spellings)}"
         else:
@@ -142,7 +146,7 @@ def _plain(tool: Tool, given: Any) -> Schema:
     schema, null = _looked_up(tool.parameters, given), {"type": "null"}
     if schema.keys() == {"anyOf"} and len(schema["anyOf"]) == 2 and null in schema["anyOf"]:
         other = _looked_up(tool.parameters, schema["anyOf"][1 - schema["anyOf"].index(null)])
-        if members := words(other):
+        if members := string_enum(other):
             return {"enum": [*members, None]}
         if _is_bare(tool, other):
             return other | {"type": ["string", "null"]}
@@ -150,9 +154,9 @@ def _plain(tool: Tool, given: Any) -> Schema:
 
 
 def _looked_up(root: Schema, given: Any) -> Schema:
-    schema = bare(given)
+    schema = without_annotations(given)
     target = resolve(root, schema) if len(schema) == 1 else None
-    return bare(target) if isinstance(target, dict) else schema
+    return without_annotations(target) if isinstance(target, dict) else schema
 
 
 def _is_bare(tool: Tool, schema: Schema) -> bool:
@@ -162,10 +166,10 @@ def _is_bare(tool: Tool, schema: Schema) -> bool:
 
 
 def _read_value(scanner: Scanner, tool: Tool, schema: Schema, end: str) -> Reading[None]:
-    members, is_bare = words(schema), _is_bare(tool, schema)
+    members, is_bare = string_enum(schema), _is_bare(tool, schema)
     if (is_bare and _kind(schema)) or (members and None not in members):
         scanner.emit("arguments", '"')
-        yield from scanner.pass_until(lambda text: scanner.emit("arguments", escape(text)), end)
+        yield from scanner.stream_until(lambda text: scanner.emit("arguments", escape(text)), end)
         scanner.emit("arguments", '"')
         return
     text, _ = yield from scanner.read_until(end)
