@@ -10,7 +10,7 @@ from msgspec import structs
 from cortexlite.ipc.jobs import Chat, Message, Tool, ToolCall
 from cortexlite.worker.toolcalls import history
 from cortexlite.worker.toolcalls.base import ToolFormat
-from cortexlite.worker.toolcalls.literals import parse_arguments
+from cortexlite.worker.toolcalls.notation import parse_arguments
 
 ToolsPlace = Literal["tools", "functions", "system message"]
 Render = Callable[[dict[str, Any]], str]  # gives no text where the template fails

@@ -12,8 +12,8 @@ from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Chat, Message
 from cortexlite.worker.input.capabilities import probe
 from cortexlite.worker.input.sandbox import Sandbox
-from cortexlite.worker.toolcalls import detect, thinking
-from cortexlite.worker.toolcalls.thinking import Thinking
+from cortexlite.worker.toolcalls.families import choose_format
+from cortexlite.worker.toolcalls.thinking import Thinking, find_thinking
 
 # What a template raises when it meets data that it did not expect.
 _REJECTIONS = (
@@ -45,8 +45,8 @@ class ChatTemplate:
             ) from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self._capabilities, sample = probe(self._sample)
-        self.format = detect.choose_format(source + sample)
-        self._thinking = thinking.find(source + sample)
+        self.format = choose_format(source + sample)
+        self._thinking = find_thinking(source + sample)
 
     def render(self, chat: Chat) -> Rendered:
         if taken := _OURS & chat.variables.keys():
@@ -56,14 +56,14 @@ class ChatTemplate:
         if chat.ending == "continue":
             text = self._continue(chat)
             return Rendered(
-                text, self._thinking and self._thinking.within(chat.messages[-1].content)
+                text, self._thinking and self._thinking.within_message(chat.messages[-1].content)
             )
         text = self._render(chat)
         if self._thinking is None or chat.ending == "none":
             return Rendered(text, None)
-        state = self._thinking.after(text)
+        state = self._thinking.after_prompt(text)
         if state and chat.effort == "none":  # the template has no switch of its own
-            return Rendered(text + state.skip(), None)
+            return Rendered(text + state.empty_block(), None)
         return Rendered(text, state)
 
     def branch_points(self, chat: Chat, text: str) -> list[int]:

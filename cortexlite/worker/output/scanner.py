@@ -1,7 +1,8 @@
-"""Lets a reply parser be written as if all the text were there.
+"""Lets a parser of streamed text be written as if all the text were there.
 
 A parser is a generator over a `Scanner`. Each `yield from scanner.…` suspends it until enough
-text has arrived, so its result cannot depend on how the text was cut.
+text has arrived, so its result cannot depend on how the text was cut. If the text ends while the
+parser waits, the parser is abandoned. So it may loop for ever, and needs no code for a cut reply.
 """
 
 import re
@@ -12,15 +13,16 @@ from cortexlite.ipc.events import Part
 from cortexlite.worker.output.stops import Stops
 
 _T = TypeVar("_T")
-Reading = Generator[None, None, _T]
+Reading = Generator[None, None, _T]  # a part of a parser, which `yield from` runs for its result
 Parser = Callable[["Scanner"], Reading[None]]
 
+DEPTH_CHANGE = {"{": 1, "[": 1, "(": 1, "}": -1, "]": -1, ")": -1}
 _IN_STRING = re.compile(r'["\\]')
 _OUTSIDE_STRING = re.compile(r'["{}\[\]]')
 
 
 class _TextEnded(Exception):
-    pass
+    """Unwinds a parser that waits for more text when there is none to come."""
 
 
 class Scanner:
@@ -46,7 +48,10 @@ class Scanner:
             self._parts.append((part, text))
 
     def stream_until(self, sink: Part | Callable[[str], None], *markers: str) -> Reading[str]:
-        """Hand text to `sink` up to the first marker, which is consumed and returned."""
+        """Hand text to `sink` as it arrives, up to the first marker. Consume and return that.
+
+        With no markers, it streams all the rest and never returns.
+        """
         send = sink if callable(sink) else lambda text: self.emit(sink, text)
         stops = Stops(markers)
         while (found := stops.first(self.unread)) is None:
@@ -55,14 +60,14 @@ class Scanner:
         send(self._take(found[0]))
         return self._take(len(found[1]))
 
-    def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
-        """The text before the first marker, and that marker."""
+    def read_until(self, *markers: str) -> Reading[str]:
+        """The text before the first marker. The marker is consumed too."""
         pieces: list[str] = []
-        marker = yield from self.stream_until(pieces.append, *markers)
-        return "".join(pieces), marker
+        yield from self.stream_until(pieces.append, *markers)
+        return "".join(pieces)
 
     def peek(self, *options: str) -> Reading[str | None]:
-        """The option that comes next, after any white space. Only that space is then consumed."""
+        """The option that comes next, if any. White space before a match is consumed."""
         while True:
             ahead = self.unread.lstrip()
             for option in options:
@@ -79,7 +84,7 @@ class Scanner:
         return self._take(len(option)) if option else None
 
     def match(self, regex: str) -> Reading[re.Match[str]]:
-        """Consume the shortest text that the regex matches from here. It is for short markup."""
+        """Consume the shortest text that the regex matches from here. Slow unless that is short."""
         compiled, end = re.compile(regex, re.DOTALL), 0
         while not (found := compiled.match(self.unread, 0, end)):
             while end == len(self.unread):
@@ -105,9 +110,12 @@ class Scanner:
                 self.emit(part, self._take(len(self.unread)))
                 yield from self._more()
                 continue
-            at = found.end() + (found[0] == "\\")
-            quoted ^= found[0] == '"'
-            depth += (found[0] in "{[") - (found[0] in "}]")
+            at = found.end()
+            if found[0] == "\\":
+                at += 1  # past the escaped character
+            elif found[0] == '"':
+                quoted = not quoted
+            depth += DEPTH_CHANGE.get(found[0], 0)
             if depth <= 0:
                 self.emit(part, self._take(at))
                 return
@@ -123,4 +131,5 @@ class Scanner:
 
 
 def plain_text(scanner: Scanner) -> Reading[None]:
+    """The parser for a reply that is all content."""
     yield from scanner.stream_until("content")

@@ -1,28 +1,27 @@
 """What all formats share: a reply is thinking, then content, then calls, and each may be absent."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 
 from cortexlite.ipc.jobs import Chat, Constraint, Tool, ToolCall
 from cortexlite.worker.constraints.lark import SPACE, Rules, either, quote
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls.thinking import Thinking
 
-_GAP = "\n\n"  # between the thinking and an answer that must be exact
+_BLANK_LINE = "\n\n"  # all that may follow the thinking, when the answer's own white space matters
 
 
 @dataclass(frozen=True)
 class ReplySpec:
     """What one request allows its reply to hold."""
 
-    tools: list[Tool] = field(default_factory=list)
-    must_call: bool = False
-    parallel: bool = True
-    constraint: Constraint | None = None
-    thinking: Thinking | None = None
-    may_reason: bool = True
-    continued: bool = False
+    tools: list[Tool]
+    must_call: bool
+    parallel: bool
+    constraint: Constraint | None
+    thinking: Thinking | None  # None when the reply has no thinking block
+    may_reason: bool  # for gpt-oss, which reasons in a channel and has no such block
+    continued: bool  # the reply continues the prompt's last message
 
     @property
     def space_matters(self) -> bool:
@@ -31,16 +30,18 @@ class ReplySpec:
 
 
 class ToolFormat(ABC):
+    """One family's way to write a reply. `grammar` and `read` must describe the same texts."""
+
     family: str
 
     detect_by: tuple[str, ...]
-    """Regexes that the template of a model that writes this format matches."""
+    """Regexes. A chat template that matches all of them has this format."""
 
     openers: tuple[str, ...]
     """The texts that end the content and start the calls."""
 
     markers: tuple[str, ...]
-    """The format's markup, parts of which some models have as control tokens."""
+    """All of the format's markup. Control tokens that occur in it are shown to the parser."""
 
     always_has_markup = False
     """Whether a reply has markup even when there are no tools."""
@@ -54,11 +55,11 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
-        """The grammar of all that follows an opener."""
+        """The grammar of the calls that follow `opener`."""
 
     @abstractmethod
     def read_calls(self, scanner: Scanner, spec: ReplySpec, opener: str) -> Reading[None]:
-        """Parse that. The grammar has vouched for it."""
+        """Parse the calls that follow `opener`. The grammar has already kept them well formed."""
 
     def write(self, calls: list[ToolCall]) -> str:
         """Calls as text, for a template that leaves them out."""
@@ -68,45 +69,49 @@ class ToolFormat(ABC):
         """The start rule for a whole reply. None when any text will do."""
         if not spec.tools and not spec.constraint:
             return None
-        thinking = spec.thinking
+        # Each opener's calls are one rule, since forty tools make a large grammar.
+        openers = self.openers if spec.tools else ()
+        calls = {opener: rules.rule(self.calls_rule(rules, spec, opener)) for opener in openers}
+        thinking, answer = spec.thinking, self.answer_rule(rules, spec, calls, [])
         if thinking is None:
-            return self.answer_rule(rules, spec, [])
-        # Free text takes its own leading space: the lexer could not tell the two apart.
-        gap = f"{SPACE}?" if spec.must_call or spec.constraint else ""
-        gap = quote(_GAP) if spec.space_matters else gap
-        after = rules.rule(f"{gap} {self.answer_rule(rules, spec, [])}")
-        thought = [f"{rules.text_through(thinking.close)} {after}"]
-        if spec.tools and self.calls_end_thinking:
-            calls = self._calls_after(rules, spec)
-            thought += [f"{rules.text_through(opener)} {rest}" for opener, rest in calls.items()]
+            return answer
+        # Free text gets no rule for its leading space: the lexer could not tell the two apart.
+        space = f"{SPACE}?" if spec.must_call or spec.constraint else ""
+        answer = rules.rule(f"{quote(_BLANK_LINE) if spec.space_matters else space} {answer}")
+        thought = [f"{rules.text_through(thinking.close)} {answer}"]
+        if self.calls_end_thinking:
+            thought += [f"{rules.text_through(opener)} {rule}" for opener, rule in calls.items()]
         if thinking.begun:
             return either(thought)
         return either(
             [
                 f"{rules.after_space(thinking.open)} {either(thought)}",
-                f"{rules.after_space(thinking.close)} {after}",
-                self.answer_rule(rules, spec, [thinking.open, thinking.close]),
+                f"{rules.after_space(thinking.close)} {answer}",
+                self.answer_rule(rules, spec, calls, [thinking.open, thinking.close]),
             ]
         )
 
-    def answer_rule(self, rules: Rules, spec: ReplySpec, not_starting: list[str]) -> str:
-        """The grammar of what follows the thinking."""
-        calls = self._calls_after(rules, spec) if spec.tools else {}
+    def answer_rule(
+        self, rules: Rules, spec: ReplySpec, calls: dict[str, str], not_starting: list[str]
+    ) -> str:
+        """The grammar of what follows the thinking. `calls` maps each opener to its calls' rule."""
         if not spec.must_call and not spec.constraint:
             text = rules.text(not_starting=not_starting, without=self.openers[0])
-            return either([text, *(f"{rules.text_through(o, text)} {c}" for o, c in calls.items())])
-        options = [f"{rules.after_space(opener)} {rest}" for opener, rest in calls.items()]
+            called = (f"{rules.text_through(opener, text)} {calls[opener]}" for opener in calls)
+            return either([text, *called])
+        options = [f"{rules.after_space(opener)} {rule}" for opener, rule in calls.items()]
         if spec.constraint and not spec.must_call:
             options.append(rules.constraint(spec.constraint))
         return either(options)
 
     def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
         """Parse a whole reply."""
-        if not (opener := (yield from self._read_thinking(scanner, spec))):
-            if not spec.tools:
-                yield from scanner.stream_until("content")
-            opener = yield from self.read_content(scanner, spec)
-        yield from self.read_calls(scanner, spec, opener)
+        opener = yield from self._read_thinking(scanner, spec)
+        if spec.tools:
+            opener = opener or (yield from self.read_content(scanner, spec))
+            yield from self.read_calls(scanner, spec, opener)
+        else:
+            yield from scanner.stream_until("content")
 
     def read_content(self, scanner: Scanner, spec: ReplySpec) -> Reading[str]:
         """Parse the content of a reply that may call tools, and return the calls' opener."""
@@ -118,31 +123,25 @@ class ToolFormat(ABC):
 
     @property
     def _spaced_openers(self) -> dict[str, str]:
-        return {gap + opener: opener for opener in self.openers for gap in ("", " ", "\n", "\n\n")}
-
-    def _calls_after(self, rules: Rules, spec: ReplySpec) -> dict[str, str]:
-        """Each opener's calls. They are written once, as forty tools make a large grammar."""
-        return {
-            opener: rules.once(opener, partial(self.calls_rule, rules, spec, opener))
-            for opener in self.openers
-        }
+        """Each opener, keyed by its spellings with white space before it, which is not content."""
+        spaces = ("", " ", "\n", "\n\n")
+        return {space + opener: opener for opener in self.openers for space in spaces}
 
     def _read_thinking(self, scanner: Scanner, spec: ReplySpec) -> Reading[str | None]:
         """Parse any thinking. Return the calls' opener, if that ended it."""
         if not (thinking := spec.thinking):
             return None
-        mark = thinking.open
-        if not thinking.begun:
-            mark = (yield from scanner.accept(thinking.open, thinking.close)) or ""
-        if mark == thinking.open:
+        tags = thinking.open, thinking.close
+        tag = thinking.open if thinking.begun else (yield from scanner.accept(*tags))
+        if tag == thinking.open:
             if not spec.continued:
                 yield from scanner.skip("\n")
             openers = self._spaced_openers if spec.tools and self.calls_end_thinking else {}
-            closes = ("\n" + thinking.close, thinking.close)
-            if (
-                mark := (yield from scanner.stream_until("reasoning", *closes, *openers))
-            ) in openers:
-                return openers[mark]
-        if mark:
-            yield from scanner.read_until(_GAP) if spec.space_matters else scanner.skip(" \n")
+            ends = ("\n" + thinking.close, thinking.close, *openers)
+            if (end := (yield from scanner.stream_until("reasoning", *ends))) in openers:
+                return openers[end]
+        if tag and spec.space_matters:
+            yield from scanner.read_until(_BLANK_LINE)
+        elif tag:
+            yield from scanner.skip(" \n")
         return None

@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from cortexlite.ipc.events import Part
 from cortexlite.ipc.jobs import Chat
 from cortexlite.worker.constraints.lark import Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
@@ -25,7 +24,9 @@ class Harmony(ToolFormat):
     always_has_markup = True
 
     def prepare(self, chat: Chat) -> Chat:
-        tools = [replace(tool, parameters=_spell_defaults(tool.parameters)) for tool in chat.tools]
+        tools = [
+            replace(tool, parameters=_defaults_as_strings(tool.parameters)) for tool in chat.tools
+        ]
         return replace(chat, messages=one_call_each(chat.messages), tools=tools)
 
     def grammar(self, rules: Rules, spec: ReplySpec) -> str | None:
@@ -34,7 +35,7 @@ class Harmony(ToolFormat):
         if not spec.tools and not spec.constraint and spec.may_reason:
             return None
 
-        def aside(channel: str) -> str:
+        def optional_message(channel: str) -> str:
             header = rules.literal(f"<|channel|>{channel}<|message|>")
             return (
                 f"({header} {rules.text_through('<|end|>')} {rules.literal('<|start|>assistant')})?"
@@ -45,11 +46,12 @@ class Harmony(ToolFormat):
             text = rules.text(without="<|end|>")
             answer = rules.constraint(spec.constraint) if spec.constraint else text
             endings.append(f"{rules.literal('<|channel|>final<|message|>')} {answer}")
-        asides = [aside("analysis")] * spec.may_reason + [aside("commentary")] * bool(spec.tools)
-        return " ".join([*asides, either(endings)])
+        analysis = optional_message("analysis") if spec.may_reason else ""
+        commentary = optional_message("commentary") if spec.tools else ""
+        return f"{analysis} {commentary} {either(endings)}"
 
     def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
-        # A call ends the turn, so there is never a second. Its recipient has two possible places.
+        # A call ends the turn, so there is only one. Its `to=` is before or after the channel.
         kinds = [
             f"{kind}<|message|>"
             for kind in ("", " json", " <|constrain|>json", " <|constrain|> json")
@@ -70,28 +72,26 @@ class Harmony(ToolFormat):
 
     def read_calls(self, scanner: Scanner, spec: ReplySpec, opener: str) -> Reading[None]:
         while True:
-            yield from self._read_message(scanner, spec)
-
-    def _read_message(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
-        header, _ = yield from scanner.read_until(*self.openers)
-        if spec.tools and (recipient := _RECIPIENT.search(header)):
-            scanner.emit("call", recipient[1])
-            yield from scanner.stream_json_object("arguments")
-        elif spec.constraint and "final" in header:
-            yield from scanner.stream_until("content")
-        else:
-            # Under a constraint, remarks before a call must not pass for the answer.
-            part: Part = "reasoning" if "analysis" in header or spec.constraint else "content"
-            yield from scanner.stream_until(part, "<|end|>")
+            header = yield from scanner.read_until(*self.openers)
+            if spec.tools and (recipient := _RECIPIENT.search(header)):
+                scanner.emit("call", recipient[1])
+                yield from scanner.stream_json_object("arguments")
+            elif spec.constraint and "final" in header:
+                yield from scanner.stream_until("content")
+            elif spec.constraint or "analysis" in header:
+                # Under a constraint, remarks before a call must not pass for the answer.
+                yield from scanner.stream_until("reasoning", "<|end|>")
+            else:
+                yield from scanner.stream_until("content", "<|end|>")
 
 
-def _spell_defaults(schema: Any) -> Any:
-    """The template adds the default of an enum or a oneOf to a string, so it must be one."""
+def _defaults_as_strings(schema: Any) -> Any:
+    """The template joins an enum's or a oneOf's default to a string, and fails on other types."""
     if isinstance(schema, list):
-        return [_spell_defaults(inner) for inner in schema]
+        return [_defaults_as_strings(inner) for inner in schema]
     if not isinstance(schema, dict):
         return schema
-    spelled = {key: _spell_defaults(inner) for key, inner in schema.items()}
+    spelled = {key: _defaults_as_strings(inner) for key, inner in schema.items()}
     listed = any(isinstance(schema.get(key), list) for key in ("enum", "oneOf"))
     if listed and not isinstance(schema.get("default", ""), str):
         spelled["default"] = json.dumps(schema["default"])

@@ -1,4 +1,4 @@
-"""Rewrites a conversation into the forms that templates insist on."""
+"""Rewrites a chat's messages into the forms that templates insist on, and drops old turns."""
 
 import hashlib
 import json
@@ -40,18 +40,18 @@ def system_as_user(messages: list[Message], *, keep_first: bool) -> list[Message
 def one_call_each(messages: list[Message]) -> list[Message]:
     """Turn parallel calls into a run of single calls, each followed by its result."""
     rewritten: list[Message] = []
-    later: dict[str, Message] = {}
+    unanswered: dict[str, Message] = {}  # single calls by their id, held until their results
     for message in messages:
         if message.role != "tool":
-            rewritten += later.values()
-            later = {call.id: replace(message, calls=[call]) for call in message.calls}
+            rewritten += unanswered.values()
+            unanswered = {call.id: replace(message, calls=[call]) for call in message.calls}
             for call in message.calls[1:]:
-                later[call.id] = Message("assistant", calls=[call])
-        elif message.call_id in later:
-            rewritten.append(later.pop(message.call_id))
+                unanswered[call.id] = Message("assistant", calls=[call])
+        elif message.call_id in unanswered:
+            rewritten.append(unanswered.pop(message.call_id))
         if not message.calls:
             rewritten.append(message)
-    return rewritten + list(later.values())
+    return rewritten + list(unanswered.values())
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
@@ -67,7 +67,7 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 
 
 def with_turns_between(messages: list[Message]) -> list[Message]:
-    """Let the user speak first, and never straight after a tool."""
+    """Add filler turns, so that the user speaks first, and never straight after a tool."""
     filled, before = [], "system"
     for message in messages:
         if (before, message.role) == ("tool", "user"):
@@ -98,14 +98,16 @@ def results_as_text(messages: list[Message]) -> list[Message]:
 
 
 def with_tools_described(messages: list[Message], tools: list[Tool], how: str) -> list[Message]:
+    """List the tools in the system prompt, followed by `how` to call them."""
     listed = "".join(
         f"- {t.name}: {t.description} Its arguments: "
         f"{json.dumps(t.parameters, ensure_ascii=False)}\n"
         for t in tools
     )
     described = Message("system", f"You can call these functions:\n{listed}\n{how}")
-    at = int(messages[0].role == "system")
-    return [*merge_same_role([*messages[:at], described]), *messages[at:]]
+    if messages[0].role == "system":
+        return [*merge_same_role([messages[0], described]), *messages[1:]]
+    return [described, *messages]
 
 
 def turn_starts(messages: list[Message]) -> list[int]:
@@ -118,7 +120,7 @@ def turn_starts(messages: list[Message]) -> list[int]:
 
 
 def without_oldest(messages: list[Message], start: int) -> list[Message]:
-    """The instructions, and all from `start` on. In mid-turn, the user's request stays too."""
+    """Keep the system prompt and all from `start` on. In mid-turn, keep the user's request too."""
     dropped = messages[:start]
     kept = list(takewhile(lambda message: message.role == "system", dropped))
     if messages[start].role != "user":

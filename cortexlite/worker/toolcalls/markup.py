@@ -1,45 +1,63 @@
-"""Formats that differ only in their markup, which is written as in `pattern.py`."""
+"""Formats that differ only in their markup. Patterns (see pattern.py) describe that, and the
+grammar, the parser and the writer all come from them.
+"""
 
+import json
 import re
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field
 
 from cortexlite.ipc.jobs import Tool, ToolCall
 from cortexlite.worker.constraints.lark import SPACE, Rules, either
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls import pattern
+from cortexlite.worker.toolcalls.argument_grammar import arguments_rule
 from cortexlite.worker.toolcalls.base import ReplySpec, ToolFormat
-from cortexlite.worker.toolcalls.literals import LiteralArguments
+from cortexlite.worker.toolcalls.notation import JSON, Notation, parse_arguments, read_value
+from cortexlite.worker.toolcalls.tagged_arguments import TaggedArguments
 
 
-class Arguments(Protocol):
-    """How a call's arguments are written."""
+@dataclass(frozen=True)
+class LiteralArguments:
+    """Arguments that are written as one value: `{"city": "Oslo"}` or `(city='Oslo')`."""
+
+    notation: Notation = JSON
 
     @property
-    def markers(self) -> tuple[str, ...]: ...
+    def markers(self) -> tuple[str, ...]:
+        return (self.notation.quote,)
 
-    def rule(self, rules: Rules, tool: Tool) -> str: ...
+    def rule(self, rules: Rules, tool: Tool) -> str:
+        return arguments_rule(rules, tool, self.notation)
 
     def read(self, scanner: Scanner, tool: Tool, tail: str) -> Reading[None]:
-        """Emit them as JSON, and consume the pattern `tail` that follows them."""
+        """Emit the arguments as JSON, and consume the pattern `tail` that follows them."""
+        if self.notation == JSON:
+            yield from scanner.stream_json_object("arguments")
+        else:
+            yield from read_value(scanner)
+        yield from scanner.match(pattern.regex(tail))
 
-    def write(self, arguments: str) -> str: ...
+    def write(self, arguments: str) -> str:
+        values = parse_arguments(arguments)
+        if not self.notation.keywords:
+            return json.dumps(values, ensure_ascii=False)
+        pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        return f"({', '.join(pairs)})"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class MarkupFormat(ToolFormat):
-    """The calls are: opener, first, call, (between, call)…, closer."""
+    """A reply's calls are written as: `opener first call (between call)* closer`."""
 
     family: str
     detect_by: tuple[str, ...]
-    opener: str  # plain text
-    call: str
+    opener: str  # plain text. The next four are patterns.
+    first: str = ""
+    call: str  # holds `$name` and then `$arguments`
     between: str | None = None  # None where a turn has one call
     closer: str = ""
-    _: KW_ONLY
-    first: str = ""
-    opener_optional: bool = False  # whether the model sometimes leaves out the opener
-    arguments: Arguments = field(default_factory=LiteralArguments)
+    arguments: LiteralArguments | TaggedArguments = field(default_factory=LiteralArguments)
+    opener_optional: bool = False  # whether the model sometimes starts at `first`
     calls_end_thinking: bool = True
 
     def __post_init__(self) -> None:
@@ -65,6 +83,7 @@ class MarkupFormat(ToolFormat):
         return self.opener + pattern.text(self.first) + inside + pattern.text(self.closer)
 
     def _calls(self, rules: Rules, spec: ReplySpec, before: str) -> str:
+        """The grammar of the calls, with the pattern `before` ahead of the first."""
         arguments = {tool.name: rules.rule(self.arguments.rule(rules, tool)) for tool in spec.tools}
 
         def call(start: str) -> str:
@@ -80,10 +99,12 @@ class MarkupFormat(ToolFormat):
     def _read_calls(self, scanner: Scanner, spec: ReplySpec, before: str) -> Reading[None]:
         tools = {tool.name: tool for tool in spec.tools}
         names = "|".join(map(re.escape, tools))
-        # One name can begin another, so what follows a last one must be seen too.
-        whole = r"(?=[^\w.:/-])" * self._head.endswith("$name")
+        # One name can begin another. If no markup follows the name, wait for what ends it.
+        name_end = r"(?=[^\w.:/-])" if self._head.endswith("$name") else ""
         while True:
-            found = yield from scanner.match(pattern.regex(before + self._head, name=names) + whole)
+            found = yield from scanner.match(
+                pattern.regex(before + self._head, name=names) + name_end
+            )
             scanner.emit("call", found["name"])
             yield from self.arguments.read(scanner, tools[found["name"]], self._tail)
             before = self.between or ""
@@ -91,11 +112,11 @@ class MarkupFormat(ToolFormat):
 
 @dataclass(kw_only=True)
 class SectionedFormat(MarkupFormat):
-    """Its content has markup too, so a reply is a run of sections and has no free text."""
+    """A format whose content has markup too, so that all of a reply is in marked sections."""
 
-    content: tuple[str, str]
+    content: tuple[str, str]  # what opens and closes the content
     lead: str = ""  # may stand before any section
-    ending: str = ""
+    ending: str = ""  # may stand after the last
     always_has_markup = True
 
     def __post_init__(self) -> None:
@@ -107,22 +128,9 @@ class SectionedFormat(MarkupFormat):
             return None
         lead = pattern.grammar(rules, f"«{self.lead}»·") if self.lead else f"{SPACE}?"
         ending = f"({rules.literal(self.ending)})?" if self.ending else ""
-        thinking, (opening, closing) = spec.thinking, map(rules.literal, self.content)
-        inside = spec.continued and not thinking
-        opening = "" if inside else opening
-        options, calls = [], ""
-        if spec.tools:
-            calls = f"{rules.rule(self._calls(rules, spec, self.opener + self.first))} {ending}"
-            options += [f"{opening} {closing} {lead} {calls}", *[calls] * (not inside)]
-        if spec.constraint and not spec.must_call:
-            options.append(f"{opening} {rules.constraint(spec.constraint)} ({closing} {ending})?")
-        elif not spec.must_call:
-            text = rules.text(without=self.content[1])
-            closed = f"{rules.text_through(self.content[1])} ({lead} {calls} | {ending})"
-            options = [f"{opening} {either([text, closed])}", *options[1:]]
-        answer = rules.rule(either(options))
-        if inside or not thinking:
-            return answer if inside else f"{lead} {answer}"
+        thinking, answer = spec.thinking, self._content_and_calls(rules, spec, lead, ending)
+        if not thinking:
+            return answer if spec.continued else f"{lead} {answer}"
         thought = f"{rules.text_through(thinking.close)} {lead} {answer}"
         if not thinking.begun:
             return f"{lead} ({rules.literal(thinking.open)} {thought} | {answer})"
@@ -131,9 +139,28 @@ class SectionedFormat(MarkupFormat):
             return either([thought, f"{rules.text_through(self.opener)} {calls} {ending}"])
         return thought
 
+    def _content_and_calls(self, rules: Rules, spec: ReplySpec, lead: str, ending: str) -> str:
+        in_content = spec.continued and not spec.thinking  # the prompt has opened the content
+        opening = "" if in_content else rules.literal(self.content[0])
+        closing = rules.literal(self.content[1])
+        options, calls = [], ""
+        if spec.tools:
+            calls = f"{rules.rule(self._calls(rules, spec, self.opener + self.first))} {ending}"
+        if not spec.must_call and not spec.constraint:
+            unclosed = rules.text(without=self.content[1])
+            closed = f"{rules.text_through(self.content[1])} ({lead} {calls} | {ending})"
+            options.append(f"{opening} {either([unclosed, closed])}")
+        elif spec.tools:
+            options.append(f"{opening} {closing} {lead} {calls}")
+        if spec.tools and not in_content:
+            options.append(calls)
+        if spec.constraint and not spec.must_call:
+            options.append(f"{opening} {rules.constraint(spec.constraint)} ({closing} {ending})?")
+        return rules.rule(either(options))
+
     def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
         thinking, (opening, closing) = spec.thinking, self.content
-        inside = spec.continued and not thinking
+        in_content = spec.continued and not thinking
         if not spec.continued and not (thinking and thinking.begun):
             yield from self._skip_lead(scanner)
         if thinking and (thinking.begun or (yield from scanner.accept(thinking.open))):
@@ -141,7 +168,7 @@ class SectionedFormat(MarkupFormat):
             if (yield from scanner.stream_until("reasoning", thinking.close, *ends)) in ends:
                 yield from self._read_calls(scanner, spec, self.first)
             yield from self._skip_lead(scanner)
-        if inside or (yield from scanner.accept(opening)) or not spec.tools:
+        if in_content or (yield from scanner.accept(opening)) or not spec.tools:
             yield from scanner.stream_until("content", closing)
             yield from self._skip_lead(scanner)
         if spec.tools:

@@ -1,7 +1,11 @@
-"""A piece of a format's markup, from which come its grammar, its parser and its text.
+"""Patterns: one string describes a piece of markup, and gives its grammar, its regex and its text.
 
-In a pattern, `·` is any white space and `«…»` is optional. `$name`, `$key` and `$type` are filled
-in, and the model makes up `$id` and `$index`. All else stands for itself.
+    ·                   optional white space
+    «…»                 an optional part
+    $name, $key, $type  a tool's name, an argument's key and its type, which the caller fills in
+    $id, $index         a call's id and its number, which the model makes up
+
+All else stands for itself. (`MarkupFormat` splits a call at `$arguments` before it comes here.)
 """
 
 import re
@@ -15,7 +19,8 @@ _REGEX = {"·": r"\s*", "«": "(?:", "»": ")?", "$type": "[a-z]+"} | _MADE_UP
 
 
 def grammar(rules: Rules, pattern: str, **values: str) -> str:
-    # Neighbouring text is one lexeme, since the lexer never goes back to a shorter one.
+    """The pattern as a Lark expression."""
+    # Adjacent text is joined into one literal, since llguidance's lexer does not backtrack.
     found, text = [], ""
     for part in _PARTS.split(pattern):
         if part in _LARK:
@@ -27,7 +32,7 @@ def grammar(rules: Rules, pattern: str, **values: str) -> str:
 
 
 def regex(pattern: str, **groups: str) -> str:
-    """The first place of each of `groups` is a group of that name."""
+    """The pattern as a regex. `groups` has a regex for each slot that is to be a named group."""
     found = []
     for part in _PARTS.split(pattern):
         if part.startswith("$") and (inside := groups.get(part[1:])):
@@ -39,5 +44,6 @@ def regex(pattern: str, **groups: str) -> str:
 
 
 def text(pattern: str, **values: str) -> str:
+    """The pattern as a model would write it, without its optional parts."""
     plain = re.sub("«.*?»|·", "", pattern, flags=re.DOTALL)
     return _PARTS.sub(lambda slot: values[slot[0][1:]], plain)

@@ -1,6 +1,7 @@
-"""Arguments that are written one by one, each between tags.
+"""Arguments that are written one by one, each between tags: `<parameter=city>Oslo</parameter>`.
 
-A string stands bare, and any other value is JSON. Only the schema tells "1" from 1.
+A string is written bare, with no quotes, and any other value as JSON. So only the tool's schema
+tells "1" from 1.
 """
 
 import json
@@ -20,18 +21,18 @@ from cortexlite.worker.toolcalls.argument_grammar import (
     string_enum,
     text_rule,
 )
-from cortexlite.worker.toolcalls.literals import parse_arguments
-from cortexlite.worker.toolcalls.notation import PYTHON, as_json, escape
+from cortexlite.worker.toolcalls.notation import PYTHON, as_json, escape, parse_arguments
 
 _ANY_KEY = r'/[^<>"\/\n]{1,64}/'
-_DEEPEST = 6  # levels of nested tags. A schema may refer to itself.
+_MAX_DEPTH = 6  # of nested tags, since a schema may refer to itself
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    open: str
+    open: str  # a pattern with `$key`, and perhaps `$type`
     close: str  # plain text, but for any `$key`
-    types: dict[str, str] = field(default_factory=dict)  # `$type` for each JSON type, or for ""
+    # How `$type` is written for each JSON type. The key "" stands for all that are not listed.
+    types: dict[str, str] = field(default_factory=dict)
     nested: bool = False  # whether arrays and objects are tags too
     cdata: bool = False  # whether a string may be in a CDATA section
 
@@ -41,21 +42,24 @@ class TaggedArguments:
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         if tool.grammar:
-            opening, closing = self._around(rules, "input", {"type": "string"})
+            opening, closing = self._tags(rules, "input", {"type": "string"})
             return f"{opening} {rules.constraint(tool.grammar)} {rules.literal(closing)}"
         whole = flat_parameters(rules, tool)
         if whole["properties"]:
             return self._members(rules, ValueRules(rules, tool.parameters, PYTHON), tool, whole, 0)
         if not whole["additionalProperties"]:
             return '""'
+        # The tool declares no parameters, so any keys will do.
         before, _, after = self.open.partition("$key")
-        opening = f"{pattern.grammar(rules, before)} {_ANY_KEY} {self._typed(rules, after, {})}"
-        end, keyed, rest = self.close.partition("$key")
-        return (
-            f"({opening} {rules.text_through(end)} {_ANY_KEY * bool(keyed)} {rules.literal(rest)})*"
+        opening = (
+            f"{pattern.grammar(rules, before)} {_ANY_KEY} {self._opening_rule(rules, after, {})}"
         )
+        end, keyed, rest = self.close.partition("$key")
+        closing_key = _ANY_KEY if keyed else ""
+        return f"({opening} {rules.text_through(end)} {closing_key} {rules.literal(rest)})*"
 
     def read(self, scanner: Scanner, tool: Tool, tail: str) -> Reading[None]:
+        """Emit the arguments as JSON, and consume the pattern `tail` that follows them."""
         schemas = parameters(tool.parameters)
         return self._read_members(scanner, tool, schemas, pattern.regex(tail), 0)
 
@@ -82,9 +86,9 @@ class TaggedArguments:
     def _member(
         self, rules: Rules, values: ValueRules, tool: Tool, key: str, given: Any, depth: int
     ) -> str:
-        schema = _plain(tool, given)
-        opening, end = self._around(rules, key, schema)
-        kind = self._nesting(schema, depth)
+        schema = _simplified(tool, given)
+        opening, end = self._tags(rules, key, schema)
+        kind = self._nested_kind(schema, depth)
         if kind == "object":
             value = self._members(rules, values, tool, schema, depth + 1)
         elif kind == "array":
@@ -100,36 +104,41 @@ class TaggedArguments:
             value = values.rule(schema)
         return f"{opening} {value} {rules.literal(end)}"
 
-    def _around(self, rules: Rules, key: str, schema: Schema) -> tuple[str, str]:
-        return self._typed(rules, self.open, schema, key=key), pattern.text(self.close, key=key)
+    def _tags(self, rules: Rules, key: str, schema: Schema) -> tuple[str, str]:
+        """The opening tag as a rule, and the closing tag as text."""
+        return self._opening_rule(rules, self.open, schema, key=key), pattern.text(
+            self.close, key=key
+        )
 
-    def _typed(self, rules: Rules, tag: str, schema: Schema, **values: str) -> str:
+    def _opening_rule(self, rules: Rules, tag: str, schema: Schema, **values: str) -> str:
+        """The rule for `tag`, with the schema's `$type`. Any type will do if it has none."""
         own = self.types.get(kind, self.types.get("")) if (kind := _kind(schema)) else None
         spellings = [own] if own else dict.fromkeys(self.types.values()) or [""]
         return either(pattern.grammar(rules, tag, type=word, **values) for word in spellings)
 
-    def _nesting(self, schema: Schema, depth: int) -> str | None:
-        inner = {"object": "properties", "array": "items"}.get(kind := _kind(schema))
+    def _nested_kind(self, schema: Schema, depth: int) -> str | None:
+        """The type of an object or array that is written as nested tags, or None."""
+        kind = _kind(schema)
+        inner = {"object": "properties", "array": "items"}.get(kind)
         described = inner and schema.get(inner) and isinstance(schema[inner], dict)
-        return kind if self.nested and described and depth < _DEEPEST else None
+        return kind if self.nested and described and depth < _MAX_DEPTH else None
 
     def _read_members(
         self, scanner: Scanner, tool: Tool, schemas: Schema, end: str, depth: int, item: Any = None
     ) -> Reading[None]:
-        """An object of these `schemas`, or an array of `item`, up to the regex `end`."""
+        """Parse tags up to the regex `end`: an object of `schemas`, or else an array of `item`."""
         opening = pattern.regex(self.open, key=".+?")
         scanner.emit("arguments", "{" if item is None else "[")
         comma = ""
         while key := (yield from scanner.match(f"{end}|{opening}"))["key"]:
             scanner.emit("arguments", f"{comma}{quote(key)}: " if item is None else comma)
-            schema = _plain(tool, schemas.get(key) if item is None else item)
-            if self._nesting(schema, depth):
-                members = schema.get("properties", {})
-                items = schema["items"] if _kind(schema) == "array" else None
-                closing = pattern.regex(pattern.text(self.close, key=key))
+            schema = _simplified(tool, schemas.get(key) if item is None else item)
+            close = pattern.text(self.close, key=key)
+            if kind := self._nested_kind(schema, depth):
+                members, closing = schema.get("properties", {}), pattern.regex(close)
+                items = schema["items"] if kind == "array" else None
                 yield from self._read_members(scanner, tool, members, closing, depth + 1, items)
             else:
-                close = pattern.text(self.close, key=key)
                 if self.cdata and (yield from scanner.accept("<![CDATA[")):
                     close = f"]]>{close}"
                 yield from _read_value(scanner, tool, schema, close)
@@ -138,14 +147,16 @@ class TaggedArguments:
 
 
 def _kind(schema: Schema) -> str:
+    """The schema's type, if it has just one."""
     return kind if isinstance(kind := schema.get("type"), str) else ""
 
 
-def _plain(tool: Tool, given: Any) -> Schema:
-    """A schema in its simplest spelling. Pydantic writes an optional one as an `anyOf`."""
-    schema, null = _looked_up(tool.parameters, given), {"type": "null"}
+def _simplified(tool: Tool, given: Any) -> Schema:
+    """A schema without its `$ref`, or the `anyOf` that Pydantic writes for an optional value."""
+    schema, null = _dereferenced(tool.parameters, given), {"type": "null"}
     if schema.keys() == {"anyOf"} and len(schema["anyOf"]) == 2 and null in schema["anyOf"]:
-        other = _looked_up(tool.parameters, schema["anyOf"][1 - schema["anyOf"].index(null)])
+        first, second = schema["anyOf"]
+        other = _dereferenced(tool.parameters, second if first == null else first)
         if members := string_enum(other):
             return {"enum": [*members, None]}
         if _is_bare(tool, other):
@@ -153,14 +164,17 @@ def _plain(tool: Tool, given: Any) -> Schema:
     return schema
 
 
-def _looked_up(root: Schema, given: Any) -> Schema:
+def _dereferenced(root: Schema, given: Any) -> Schema:
     schema = without_annotations(given)
     target = resolve(root, schema) if len(schema) == 1 else None
     return without_annotations(target) if isinstance(target, dict) else schema
 
 
 def _is_bare(tool: Tool, schema: Schema) -> bool:
-    """A strict tool's string with a format is JSON, since only then can it be held to that."""
+    """Whether the value is a string that is written without quotes.
+
+    A strict tool's string with a `format` is written as JSON, since only `%json` enforces that.
+    """
     textual = schema.get("type") in ("string", ["string", "null"])
     return textual and is_text(schema | {"type": "string"}, strict=tool.strict)
 
@@ -168,20 +182,23 @@ def _is_bare(tool: Tool, schema: Schema) -> bool:
 def _read_value(scanner: Scanner, tool: Tool, schema: Schema, end: str) -> Reading[None]:
     members, is_bare = string_enum(schema), _is_bare(tool, schema)
     if (is_bare and _kind(schema)) or (members and None not in members):
+        # It can only be a string, so it is streamed.
         scanner.emit("arguments", '"')
         yield from scanner.stream_until(lambda text: scanner.emit("arguments", escape(text)), end)
         scanner.emit("arguments", '"')
         return
-    text, _ = yield from scanner.read_until(end)
+    text = yield from scanner.read_until(end)
     if text in members or (is_bare and text not in ("null", "None")):
-        return scanner.emit("arguments", quote(text))
-    scanner.emit("arguments", as_json(text) if schema else _undescribed(text))
+        scanner.emit("arguments", quote(text))
+    else:
+        scanner.emit("arguments", as_json(text) if schema else _guess_json(text))
 
 
-def _undescribed(text: str) -> str:
-    """JSON if it can be read as that, and else a string."""
+def _guess_json(text: str) -> str:
+    """A value that has no schema: JSON if it can be read as that, and else a string."""
     try:
         value = json.loads(as_json(text) if text.isalpha() else text)
+        # Encoding replaces lone surrogates.
         return (
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace").decode()
         )

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, and where a prompt leaves it."""
+"""Each family's tags around its reasoning, and whether a prompt ends inside them."""
 
 from dataclasses import dataclass, replace
 
@@ -8,23 +8,23 @@ class Thinking:
     open: str
     close: str
     begun: bool = False  # the prompt has opened the block already
-    section: bool = False  # it is one of a reply's sections, and others close the same way
+    section: bool = False  # `close` also ends other sections of a reply
 
-    def after(self, prompt: str) -> "Thinking | None":
+    def after_prompt(self, prompt: str) -> "Thinking | None":
         """The state at the start of a new turn. None if the template has closed the block."""
         end = prompt.rstrip()
-        closed = end.endswith(self.open * self.section + self.close)
+        closed = end.endswith(self.open + self.close if self.section else self.close)
         return None if closed else replace(self, begun=end.endswith(self.open))
 
-    def within(self, message: str) -> "Thinking | None":
-        """The state when the reply continues this message."""
+    def within_message(self, message: str) -> "Thinking | None":
+        """The state when the reply continues this message. None if that has no open block."""
         inside = message.rfind(self.open) > message.rfind(self.close)
         return replace(self, begun=True) if inside else None
 
-    def skip(self) -> str:
-        """Text that puts an empty block behind the model."""
+    def empty_block(self) -> str:
+        """Text to add to a prompt, so that the model finds its thinking closed and empty."""
         if self.section:
-            return self.open * (not self.begun) + self.close
+            return self.close if self.begun else self.open + self.close
         return ("" if self.begun else self.open + "\n") + f"\n{self.close}\n\n"
 
 
@@ -45,6 +45,7 @@ _KNOWN = (
 )
 
 
-def find(template: str) -> Thinking | None:
+def find_thinking(template: str) -> Thinking | None:
+    """The first known tags that a template mentions."""
     named = (t for t in _KNOWN if t.open in template or (t.close in template and not t.section))
     return next(named, None)
