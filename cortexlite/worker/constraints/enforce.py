@@ -1,4 +1,4 @@
-"""Makes a JSON Schema one that llguidance can enforce, and says what that cost."""
+"""Reduces a JSON Schema to what llguidance can enforce, and reports each keyword that is lost."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Tool
 from cortexlite.worker.constraints.schema import (
+    DEFINITIONS,
     Schema,
     closed,
     map_inner,
@@ -21,13 +22,16 @@ from cortexlite.worker.constraints.schema import (
 )
 
 _LIMITS = LLParserLimits(verbose_errors=False)
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_CEILINGS = ("const", "enum", "maximum", "exclusiveMaximum")
-_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")
-_KINDS: dict[str, type] = {"pattern": str, "required": list, "minLength": int, "maxLength": int}
-_KINDS |= {"minItems": int, "maxItems": int}
-_KINDS |= dict.fromkeys(_MAPS, dict) | dict.fromkeys(_LISTS, list)
-# Of two that clash, the later one goes. A keyword that is not here constrains nothing.
+_MAPS = ("properties", "patternProperties", *DEFINITIONS)  # keywords that hold schemas by name
+_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")  # keywords that hold a list of schemas
+_UPPER_BOUNDS = ("const", "enum", "maximum", "exclusiveMaximum")
+_VALUE_TYPES: dict[str, type] = {
+    "pattern": str,
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+    **dict.fromkeys(("required", *_LISTS), list),
+    **dict.fromkeys(_MAPS, dict),
+}
+# When two of these conflict, the later one is dropped. Any other keyword constrains nothing.
 _KEYWORDS = """type $ref enum const properties required additionalProperties patternProperties
 prefixItems items anyOf oneOf allOf minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
 minLength maxLength pattern format minItems maxItems minProperties maxProperties additionalItems
@@ -43,17 +47,19 @@ _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_CLOCK})"
 _HOURS = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
 _DURATION = f"P(#W|(#Y(#M(#D)?)?|#M(#D)?|#D)({_HOURS})?|{_HOURS})".replace("#", "[0-9]{1,5}")
-_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "duration": _DURATION}
-_FORMATS |= {
-    f"uuid{version}": f"#{{8}}-#{{4}}-{version}#{{3}}-[89ab]#{{3}}-#{{12}}".replace("#", "[0-9a-f]")
-    for version in range(1, 9)
+_UUID = "#{8}-#{4}-V#{3}-[89ab]#{3}-#{12}".replace("#", "[0-9a-f]")  # V is the version
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": _DURATION,
+    **{f"uuid{version}": _UUID.replace("V", version) for version in "12345678"},
 }
-_NOT_ONLY = re.compile(r"\^\(\?!\^?\[([^]^\\]+)\]\*\$\)")  # as in Pydantic's Decimal: ^(?![-+.]*$)
+# llguidance has no look-ahead. This finds the one that starts Pydantic's Decimal: ^(?![-+.]*$)
+_LOOKAHEAD = re.compile(r"\^\(\?!\^?\[([^]^\\]+)\]\*\$\)")
 
 
 class UnenforcedKeyword(NamedTuple):
-    """A keyword that cannot be enforced."""
-
     path: str
     keyword: str
     reason: str
@@ -63,29 +69,31 @@ class UnenforcedKeyword(NamedTuple):
 
 
 def enforceable(schema: Schema, param: str) -> Schema:
-    """An output schema, such that the reply both validates and ends."""
-    schema, gaps = _prepare(schema, strict=True)
-    if gaps:
-        raise InvalidInput(f"In the schema of '{param}', {gaps[0]}", param)
+    """An output schema as llguidance can enforce it. Refused if a keyword would be lost."""
+    schema, lost = _reduce(schema, strict=True)
+    if lost:
+        raise InvalidInput(f"In the schema of '{param}', {lost[0]}", param)
     return schema
 
 
 def enforceable_tool(tool: Tool, warnings: list[str]) -> Tool:
+    """The tool with a schema that llguidance can enforce."""
     # Each argument is compiled by itself, so even an optional one must allow some value.
-    schema, gaps = _prepare(tool.parameters, strict=tool.strict, in_parts=True)
-    for gap in gaps[:10]:
-        report_unenforced(tool, gap, warnings)
+    schema, lost = _reduce(tool.parameters, strict=tool.strict, each_part=True)
+    for unenforced in lost[:10]:
+        report_unenforced(tool, unenforced, warnings)
     return replace(tool, parameters=schema)
 
 
-def report_unenforced(tool: Tool, gap: UnenforcedKeyword, warnings: list[str]) -> None:
+def report_unenforced(tool: Tool, unenforced: UnenforcedKeyword, warnings: list[str]) -> None:
+    """Refuse the request if the tool is strict, and otherwise warn."""
     if tool.strict:
-        raise InvalidInput(f"The tool '{tool.name}' is strict, and {gap}", "tools")
-    warnings.append(f"In the tool '{tool.name}', {gap}")
+        raise InvalidInput(f"The tool '{tool.name}' is strict, and {unenforced}", "tools")
+    warnings.append(f"In the tool '{tool.name}', {unenforced}")
 
 
 def well_formed(schema: Schema) -> Schema:
-    """A schema that a template can walk: where a schema or a list belongs, one stands."""
+    """A schema that a chat template can walk: values of the wrong type are dropped or emptied."""
     fixed = dict(schema)
     if "properties" in schema:
         given = schema["properties"] if isinstance(schema["properties"], dict) else {}
@@ -93,36 +101,41 @@ def well_formed(schema: Schema) -> Schema:
     for keyword, kind in (("required", list), ("enum", list), ("description", str)):
         if not isinstance(schema.get(keyword, kind()), kind):
             del fixed[keyword]
-    if schema.get("type") == "object":  # Gemma 4's takes an object's other keys for its properties
+    # Gemma 4's template mistakes these keywords of an object for its properties.
+    if schema.get("type") == "object":
         fixed = {key: value for key, value in fixed.items() if key not in ("items", "prefixItems")}
     return map_inner(fixed, well_formed)
 
 
-def _prepare(
-    schema: Schema, *, strict: bool, in_parts: bool = False
+def _reduce(
+    schema: Schema, *, strict: bool, each_part: bool = False
 ) -> tuple[Schema, list[UnenforcedKeyword]]:
-    schema = _respelled(schema)
-    gaps: list[UnenforcedKeyword] = []
-    if in_parts or _problem(schema):
-        schema = _Pruner(schema, gaps, strict=strict).prune(schema, "#")
-    # What is left lies between schemas, such as branches that may overlap.
+    """The enforceable schema, with its objects closed if possible, and the keywords it lost.
+
+    With `each_part`, every schema inside it must also compile by itself.
+    """
+    schema = _with_plain_patterns(schema)
+    lost: list[UnenforcedKeyword] = []
+    if each_part or _problem(schema):
+        schema = _Pruner(schema, lost, strict=strict).prune(schema, "#")
+    # Any remaining problem involves several schemas, such as `oneOf` branches that may overlap.
     for keyword in ("oneOf", "allOf", "required", "$ref", "properties"):
         if (problem := _problem(schema)) and (looser := _without(schema, keyword)) != schema:
-            gaps.append(UnenforcedKeyword("#", keyword, problem))
+            lost.append(UnenforcedKeyword("#", keyword, problem))
             schema = looser
-    if in_parts:
+    if each_part:
         for part in reversed(list(walk(schema))[1:]):
-            if _may_clash(part) and (problem := _problem(standalone(schema, part))):
-                gaps.append(UnenforcedKeyword("#", next(iter(part)), problem))
+            if _may_allow_nothing(part) and (problem := _problem(standalone(schema, part))):
+                lost.append(UnenforcedKeyword("#", next(iter(part)), problem))
                 part.clear()
     if problem := _problem(schema):
-        return {"type": "object"}, [*gaps, UnenforcedKeyword("#", "type", problem)]
+        return {"type": "object"}, [*lost, UnenforcedKeyword("#", "type", problem)]
     tighter = closed(schema)
-    return schema if tighter == schema or _problem(tighter) else tighter, gaps
+    return schema if tighter == schema or _problem(tighter) else tighter, lost
 
 
-def _may_clash(schema: Schema) -> bool:
-    """Whether it can allow no value although each of its keywords, and each schema in it, does."""
+def _may_allow_nothing(schema: Schema) -> bool:
+    """Whether its keywords and inner schemas, each satisfiable alone, may contradict each other."""
     inner = [schema.get("items"), *schema.get("prefixItems", ()), *schema.get("anyOf", ())]
     inner += [*schema.get("properties", {}).values()]
     joined = len(schema) > 1 and not schema.keys().isdisjoint(("$ref", "anyOf", "const", "enum"))
@@ -130,19 +143,22 @@ def _may_clash(schema: Schema) -> bool:
     return (joined and not plain) or False in inner or "allOf" in schema or "oneOf" in schema
 
 
-def _respelled(schema: Schema) -> Schema:
-    """The same values, or fewer, in terms that llguidance has."""
-    schema = map_inner(schema, _respelled)
+def _with_plain_patterns(schema: Schema) -> Schema:
+    """The schema with formats and look-aheads as plain regexes. It allows no new values."""
+    schema = map_inner(schema, _with_plain_patterns)
     pattern, name = schema.get("pattern"), schema.get("format")
     if pattern is None and isinstance(name, str) and name in _FORMATS:
         schema["pattern"] = f"^{_FORMATS[schema.pop('format')]}$"
-    elif isinstance(pattern, str) and "allOf" not in schema and (found := _NOT_ONLY.match(pattern)):
+    elif (
+        isinstance(pattern, str) and "allOf" not in schema and (found := _LOOKAHEAD.match(pattern))
+    ):
         schema["pattern"] = "^" + pattern[found.end() :]
         schema["allOf"] = [{"pattern": f"[^{found[1]}]"}]
     return schema
 
 
 def _without(schema: Schema, keyword: str) -> Schema:
+    """The schema without a keyword at any depth. A `oneOf` is loosened to an `anyOf`."""
     schema = map_inner(schema, lambda inner: _without(inner, keyword))
     if (value := schema.pop(keyword, None)) and keyword == "oneOf":
         schema.setdefault("anyOf", value)
@@ -152,21 +168,21 @@ def _without(schema: Schema, keyword: str) -> Schema:
 
 
 class _Pruner:
-    """Tries each schema by itself, with those inside it left open, and drops what fails."""
+    """Compiles each schema without those inside it, and drops the keywords that fail."""
 
-    def __init__(self, root: Schema, gaps: list[UnenforcedKeyword], *, strict: bool) -> None:
+    def __init__(self, root: Schema, lost: list[UnenforcedKeyword], *, strict: bool) -> None:
         self._root = root
-        self._gaps = gaps
+        self._lost = lost
         self._strict = strict
 
     def prune(self, schema: Any, path: str) -> Any:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            self._gaps.append(UnenforcedKeyword(*path.rpartition("/")[::2], "it is not a schema"))
+            self._lost.append(UnenforcedKeyword(*path.rpartition("/")[::2], "it is not a schema"))
             return {}
         kept = self._enforceable_part(schema, path)
-        kept |= {key: schema[key] for key in _MAPS[2:] if isinstance(schema.get(key), dict)}
+        kept |= {key: schema[key] for key in DEFINITIONS if isinstance(schema.get(key), dict)}
         for key, value in kept.items():
             at = f"{path}/{key}"
             if key in _MAPS:
@@ -184,7 +200,7 @@ class _Pruner:
         kept: Schema = {}
         for key, value in given.items():
             if problem := self._own_problem(kept | {key: value}):
-                self._gaps.append(UnenforcedKeyword(path, key, problem))
+                self._lost.append(UnenforcedKeyword(path, key, problem))
             else:
                 kept[key] = value
         if "properties" in given.keys() - kept.keys():
@@ -192,22 +208,28 @@ class _Pruner:
         return kept
 
     def _prune_each(self, schemas: list[Any], path: str, *, narrow: bool) -> list[Any]:
-        """With `narrow`, branches with gaps are left out if any has none. Replies stay valid."""
-        before, pruned, whole = len(self._gaps), [], []
+        """With `narrow`, keep only the branches that lose no keyword, if there are any.
+
+        Fewer replies are then possible, but each is valid.
+        """
+        before, pruned, intact = len(self._lost), [], []
         for index, schema in enumerate(schemas):
-            known = len(self._gaps)
+            known = len(self._lost)
             pruned.append(self.prune(schema, f"{path}/{index}"))
-            whole += pruned[-1:] * (len(self._gaps) == known)
-        if narrow and any(branch != {"type": "null"} for branch in whole):
-            del self._gaps[before:]
-            return whole
+            if len(self._lost) == known:
+                intact.append(pruned[-1])
+        if narrow and any(branch != {"type": "null"} for branch in intact):
+            del self._lost[before:]
+            return intact
         return pruned
 
-    def _own_problem(self, schema: Schema) -> str:
+    def _own_problem(self, schema: Schema) -> str | None:
+        """`_problem`, with every schema inside this one replaced by `True`."""
         if "$ref" in schema and resolve(self._root, schema) is None:
             return f"{schema['$ref']} is not in this schema"
-        for key, value in schema.items():  # llguidance reads only those of the schema's own type
-            if key in _KINDS and not isinstance(value, _KINDS[key]):
+        # llguidance checks only the keywords that apply to the schema's type, and we read them all.
+        for key, value in schema.items():
+            if key in _VALUE_TYPES and not isinstance(value, _VALUE_TYPES[key]):
                 return f"{key} has a value of the wrong kind"
         shallow = {key: value for key, value in schema.items() if key != "$ref"}
         for key, value in schema.items():
@@ -220,27 +242,28 @@ class _Pruner:
         return _problem(shallow)
 
 
-def _problem(schema: Schema) -> str:
+def _problem(schema: Schema) -> str | None:
+    """Why llguidance cannot enforce the schema, or None if it can."""
     if max(map(_optional_count, walk(schema))) > limits.OPTIONAL_PROPERTIES:
         return f"an object has more than {limits.OPTIONAL_PROPERTIES} optional properties"
-    if any(_too_low([part.get(key) for key in _CEILINGS]) for part in walk(schema)):
+    if any(_too_low([part.get(key) for key in _UPPER_BOUNDS]) for part in walk(schema)):
         return "a number is too far below zero"
     text = json.dumps(schema)
-    # An agent sends the same tools with every request.
-    return (_compile if len(text) < 2**14 else _compile.__wrapped__)(text)
+    # An agent sends the same tools with every request, so all but large schemas are cached.
+    return _compile_error(text) if len(text) < 2**14 else _compile_error.__wrapped__(text)
 
 
 @lru_cache(maxsize=2048)
-def _compile(text: str) -> str:
+def _compile_error(text: str) -> str | None:
     try:
         grammar = LLMatcher.grammar_from_json_schema(text)
     except ValueError as error:
         return str(error)
-    return " ".join(LLMatcher.validate_grammar(grammar, limits=_LIMITS).split())[:400]
+    return " ".join(LLMatcher.validate_grammar(grammar, limits=_LIMITS).split())[:400] or None
 
 
 def _too_low(value: Any) -> bool:
-    """llguidance overflows its stack where an integer must be at most the least one of 64 bits."""
+    """llguidance overflows its stack on an integer whose upper bound is near -2**63."""
     if isinstance(value, dict | list):
         return any(map(_too_low, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int | float) and value <= 1024 - 2**63

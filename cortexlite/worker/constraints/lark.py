@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -16,7 +16,7 @@ from cortexlite.worker.llama.control_tokens import any_of
 
 ANY = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,32}/"
-_BITS = 64
+_BITS = 64  # in the parameter of one of llguidance's parametric rules
 _DEFINITION = re.compile(r"^[ \t]*[\w?!.-]+(?:\[.*?\])?[ \t]*:", re.MULTILINE)
 
 
@@ -29,53 +29,51 @@ def either(options: Iterable[str]) -> str:
 
 
 def regex_literal(regex: str) -> str:
-    # Between slashes, a slash or a line break of the pattern's own must be escaped.
-    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n"}
-    escapes[r"\d"] = "[0-9]"  # llguidance would allow the digits of every script
+    """A regex as Lark writes it: between slashes, with slashes and line breaks escaped."""
+    # llguidance's \d would allow the digits of every script.
+    escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\\\n": r"\n", r"\d": "[0-9]"}
     body = re.sub(r"(?s)\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), regex)
     return f"/{body}/" if body else '""'
 
 
 class Rules:
-    """A grammar in the making. Each method returns an expression for use in another rule."""
+    """Builds one grammar. Each method returns an expression for use in another rule."""
 
     def __init__(self, controls: Mapping[str, int]) -> None:
-        """`controls` has those of the reply's markers that the model has as control tokens."""
+        """`controls` has the ids of the control tokens in the reply's markup, by spelling."""
         self._controls = controls
         self._spellings = re.compile(f"({any_of(controls)})")
-        self._names: dict[tuple[str, str], str] = {}
-        self._made: dict[str, str] = {}
+        self._names: dict[tuple[str, str], str] = {}  # by body and options, so none is repeated
         self._schema_chars = 0
-        self._written: list[str] = []
+        self._defined: list[str] = []
         self._numbers = count()
         self.warnings: list[str] = []
 
     def finish(self, start: str) -> str:
+        """The whole grammar's text."""
         rules = (f"{name}{options}: {body}" for (body, options), name in self._names.items())
-        return "\n".join(["%llguidance {}", f"start: {start}", *rules, *self._written])
+        return "\n".join(["%llguidance {}", f"start: {start}", *rules, *self._defined])
 
     def rule(self, body: str, options: str = "") -> str:
         return self._names.setdefault((body, options), f"r{len(self._names)}")
-
-    def once(self, key: str, make: Callable[[], str]) -> str:
-        if key not in self._made:
-            self._made[key] = self.rule(make())
-        return self._made[key]
 
     def reserve(self) -> str:
         """A name for `define`, so that a rule can refer to itself."""
         return f"n{next(self._numbers)}"
 
     def define(self, name: str, body: str) -> None:
-        self._written.append(f"{name} : {body}")
+        self._defined.append(f"{name} : {body}")
 
     def any_order(
         self, members: list[tuple[str, bool]], between: str = "", extra: str | None = None
     ) -> str:
-        """Each member at most once, and each required one for certain. `extra` may recur."""
+        """Members in any order, each at most once. A member is a rule, and whether it is required.
+
+        `extra` is a rule that may occur any number of times.
+        """
         members = sorted(members, key=lambda member: not member[1])
-        needed = sum(required for _, required in members)
-        if needed > _BITS:  # so many are held to their order, as one member
+        needed = len([rule for rule, required in members if required])
+        if needed > _BITS:  # too many to track, so they become one member with a fixed order
             members[:needed] = [(f" {between} ".join(rule for rule, _ in members[:needed]), True)]
             needed = 1
         # A rule's parameter has a bit for each member that has been written.
@@ -85,17 +83,21 @@ class Rules:
             if bit < _BITS
             else f"{self.rule(rule)} {rest}::_"
             for bit, (rule, _) in enumerate(members)
-        ] + [f"{extra} {rest}::_"] * bool(extra)
-        whole = f" %if is_ones([0:{needed}])" if needed else ""
+        ]
+        if extra:
+            steps.append(f"{extra} {rest}::_")
+        if_complete = f" %if is_ones([0:{needed}])" if needed else ""
         self.define(f"{one}::_", "\n  | ".join(steps))
-        left = "" if extra or len(members) > _BITS else f" %if not(is_ones([0:{len(members)}]))"
-        self.define(f"{rest}::_", f'""{whole}\n  | {between} {one}::_{left}')
+        unlimited = extra or len(members) > _BITS
+        if_any_left = "" if unlimited else f" %if not(is_ones([0:{len(members)}]))"
+        self.define(f"{rest}::_", f'""{if_complete}\n  | {between} {one}::_{if_any_left}')
         return self.rule(f"{one}::0x0") + ("" if needed else "?")
 
     def terminal(self, body: str) -> str:
         return self._names.setdefault((body, ""), f"T{len(self._names)}")
 
     def literal(self, text: str) -> str:
+        """Exact text. Control tokens in it are matched by their ids."""
         return " ".join(
             f"<[{self._controls[run]}]>" if index % 2 else quote(run)
             for index, run in enumerate(self._spellings.split(text))
@@ -117,7 +119,7 @@ class Rules:
         return f"{before} {self.literal(marker.removeprefix(plain))}"
 
     def after_space(self, marker: str) -> str:
-        """A marker after any white space, where free text may stand instead."""
+        """A marker after optional white space, at a place where free text could also begin."""
         plain = self._spellings.split(marker)[0]
         if not plain:
             return f"{SPACE}? {self.literal(marker)}"
@@ -125,10 +127,15 @@ class Rules:
 
     def json(self, schema: Any, param: str, *, compact: bool = False) -> str:
         """A value of a schema that is known to be enforceable."""
-        # Fixed white space cannot run on, and lets the grammar force whole keys at a time.
+        # With fixed white space a model cannot pad for ever, and the grammar can force whole keys.
         comma, colon = (",", ":") if compact else (", ", ": ")
-        layout = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
-        layout["json_allow_general_unicode_escapes"] = param == "tools"  # some are trained so
+        layout = {
+            "whitespace_flexible": False,
+            "item_separator": comma,
+            "key_separator": colon,
+            # Some models are trained to write \uXXXX in a call's arguments.
+            "json_allow_general_unicode_escapes": param == "tools",
+        }
         text = json.dumps(schema | {"x-guidance": layout}, ensure_ascii=False)
         self._schema_chars += len(text)
         if self._schema_chars > 4 * limits.SCHEMA_BYTES:
@@ -136,6 +143,7 @@ class Rules:
         return self.rule(f"%json {text}")
 
     def constraint(self, constraint: Constraint, *, compact: bool = False) -> str:
+        """A request's JSON Schema, choice, regex, or grammar in Lark or GBNF."""
         kind, value, param = constraint.kind, constraint.value, constraint.param
         if kind == "json":
             return self.json(enforceable(value, param), param, compact=compact)

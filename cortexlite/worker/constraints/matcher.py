@@ -1,4 +1,4 @@
-"""Holds a choice to a grammar, with llguidance."""
+"""Compiles a grammar with llguidance, and says at each step which tokens it allows."""
 
 import re
 from functools import cached_property, lru_cache
@@ -15,13 +15,14 @@ _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20 * limits.OPTI
 
 
 class GrammarMatcher:
-    """One choice's place in a compiled grammar."""
+    """One sequence's position in a compiled grammar."""
 
     def __init__(self, start: LLMatcher, vocabulary_size: int) -> None:
         self._start = start
         self._size = vocabulary_size
 
     def fresh(self) -> "GrammarMatcher":
+        """Another matcher at the start of the same grammar."""
         return GrammarMatcher(self._start, self._size)
 
     @cached_property
@@ -34,11 +35,13 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def allowed(self) -> NDArray[np.bool_]:
+        """A mask over the vocabulary for the next token."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def forced(self) -> list[int]:
+        """The tokens that must come next, which need no sampling."""
         return self._matcher.compute_ff_tokens()
 
     def valid(self, tokens: list[int]) -> list[int]:
@@ -63,14 +66,15 @@ class GrammarCompiler:
     def compile(self, lark: str, param: str) -> GrammarMatcher:
         start = self._compile(lark)
         if start.is_error():
-            lines = start.get_error().splitlines()  # numbered ones quote the grammar that we wrote
+            lines = start.get_error().splitlines()  # numbered lines quote our grammar: drop them
             reason = " ".join(line.strip() for line in lines if not re.match(r" *\d+ \|", line))
             raise InvalidInput(f"'{param}' cannot be enforced: {reason[:400]}", param)
         return GrammarMatcher(start, self._vocabulary.size)
 
     def _start(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some faults show only now, and it must be before the reply
+        # Some errors show only at the first mask. They must be found before the reply starts.
+        matcher.compute_bitmask()
         return matcher
 
     @cached_property
@@ -99,5 +103,5 @@ class _TokenSource:
         text = data.decode()
         if not self._vocabulary.adds_space:
             return self._vocabulary.encode(text)
-        # The added space must not reach the reply. A leading newline absorbs it.
+        # This tokenizer adds a space before any text. A newline takes that space, and is cut off.
         return self._vocabulary.encode("\n" + text)[len(self._vocabulary.encode("\n")) :]

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_DEFINITIONS = ("$defs", "definitions")
-_NOTES = {
+DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = {
     "title",
     "description",
     "default",
@@ -15,17 +15,18 @@ _NOTES = {
     "deprecated",
     "$comment",
     "$schema",
-    *_DEFINITIONS,
+    *DEFINITIONS,
 }
 _BRANCHES = ("anyOf", "oneOf", "allOf")
-_OPENERS = frozenset({"additionalProperties", "$ref", "minProperties", *_BRANCHES})
+# An object with one of these may need keys that its `properties` do not list.
+_KEEPS_OPEN = frozenset({"additionalProperties", "$ref", "minProperties", *_BRANCHES})
 
 
 def without_annotations(schema: Any) -> Schema:
     """A schema without the keywords that only describe it."""
     if not isinstance(schema, dict):
         return {}
-    return {k: v for k, v in schema.items() if k not in _NOTES and not k.startswith("x-")}
+    return {k: v for k, v in schema.items() if k not in _ANNOTATIONS and not k.startswith("x-")}
 
 
 def resolve(root: Schema, schema: Any) -> Any:
@@ -42,12 +43,12 @@ def resolve(root: Schema, schema: Any) -> Any:
 
 
 def standalone(root: Schema, part: Schema) -> Schema:
-    """One part of a schema, with its own copy of just what it refers to."""
+    """One part of `root` as a whole schema, with copies of just the definitions that it uses."""
     names: dict[int, str] = {}
     targets: list[Any] = []
 
     def copy(schema: Schema) -> Schema:
-        copied = map_inner({k: v for k, v in schema.items() if k not in _DEFINITIONS}, copy)
+        copied = map_inner({k: v for k, v in schema.items() if k not in DEFINITIONS}, copy)
         if (target := resolve(root, schema)) is not None:
             if id(target) not in names:
                 names[id(target)] = f"d{len(targets)}"
@@ -68,7 +69,7 @@ def map_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
     copied = dict(schema)
     for key, value in schema.items():
-        if key in ("properties", "patternProperties", *_DEFINITIONS) and isinstance(value, dict):
+        if key in ("properties", "patternProperties", *DEFINITIONS) and isinstance(value, dict):
             copied[key] = {name: inner(each) for name, each in value.items()}
         elif key in ("prefixItems", "items", *_BRANCHES) and isinstance(value, list):
             copied[key] = [inner(each) for each in value]
@@ -78,6 +79,7 @@ def map_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def walk(schema: Schema) -> Iterator[Schema]:
+    """The schema and every schema inside it, each before those that it contains."""
     found = [schema]
 
     def note(inner: Schema) -> Schema:
@@ -90,39 +92,40 @@ def walk(schema: Schema) -> Iterator[Schema]:
 
 
 def parts(root: Schema, schema: Schema) -> list[Schema]:
+    """The other schemas that describe the same value: the `$ref`'s target, and each branch."""
     lists = (schema[key] for key in _BRANCHES if isinstance(schema.get(key), list))
-    parts = [resolve(root, schema), *(part for each in lists for part in each)]
-    return [part for part in parts if isinstance(part, dict)]
+    found = [resolve(root, schema), *(part for each in lists for part in each)]
+    return [part for part in found if isinstance(part, dict)]
 
 
-def _merged(root: Schema) -> set[int]:
-    """The ids of schemas that describe only part of an object. Closed, they would ban the rest."""
+def _partial_objects(root: Schema) -> set[int]:
+    """The ids of schemas that describe part of an object. Closing one would ban the other keys."""
     pending = [
         part
         for schema in walk(root)
         if "properties" in schema or (isinstance(both := schema.get("allOf"), list) and both[1:])
         for part in parts(root, schema)
     ]
-    merged: set[int] = set()
+    partial: set[int] = set()
     while pending:
-        if id(part := pending.pop()) not in merged:
-            merged.add(id(part))
+        if id(part := pending.pop()) not in partial:
+            partial.add(id(part))
             pending += parts(root, part)
-    return merged
+    return partial
 
 
 def closed(root: Schema) -> Schema:
     """The schema with its objects closed to keys that they do not declare."""
-    return _close(root, _merged(root), root=True)
+    return _close(root, _partial_objects(root), root=True)
 
 
-def _close(schema: Schema, merged: set[int], *, root: bool = False) -> Schema:
-    copied = map_inner(schema, lambda inner: _close(inner, merged))
+def _close(schema: Schema, partial: set[int], *, root: bool = False) -> Schema:
+    copied = map_inner(schema, lambda inner: _close(inner, partial))
     properties, required = copied.get("properties"), schema.get("required", [])
-    whole = id(schema) not in merged and _OPENERS.isdisjoint(schema)
+    closable = id(schema) not in partial and _KEEPS_OPEN.isdisjoint(schema)
     # Clients write an inner object with no properties to mean any object.
-    whole = whole and bool(properties or root)
-    if whole and isinstance(properties, dict) and isinstance(required, list):
+    closable = closable and bool(properties or root)
+    if closable and isinstance(properties, dict) and isinstance(required, list):
         properties |= {str(name): {} for name in required if str(name) not in properties}
         copied["additionalProperties"] = False
     return copied
