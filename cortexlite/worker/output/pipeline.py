@@ -1,4 +1,7 @@
-"""One choice's token bytes to deltas, with each log-probability beside the text it belongs to."""
+"""One choice's token bytes to deltas: UTF-8, then the reply's parser, then the stop strings.
+
+The last two hold text back, so each log-probability waits here until its text is sent.
+"""
 
 import codecs
 from collections import deque
@@ -23,17 +26,19 @@ class TextPipeline:
         self.calls = 0
         self._choice = choice
         self._tokens = 0
-        # It is never flushed, so a character that the limit cuts short is dropped.
+        # The decoder is never flushed, so a character that `max_tokens` cuts short is dropped.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._scanner = Scanner(parser)
         self._matcher = StopMatcher(stops, keep=keep_stop)
         self._min_tokens = min_tokens
         self._fed = self._sent = 0  # characters of content into and out of the matcher
-        self._unplaced: list[TokenLogprob] = []  # of tokens whose text the parser still holds
-        self._placed: deque[tuple[int, TokenLogprob]] = deque()  # by their offset in the content
+        # Log-probabilities, by where their text is held. The matcher's have offsets in the content.
+        self._in_parser: list[TokenLogprob] = []
+        self._in_matcher: deque[tuple[int, TokenLogprob]] = deque()
 
     @property
     def stop(self) -> str | None:
+        """The stop string that has matched, if any."""
         return self._matcher.matched
 
     def push(self, piece: bytes, logprob: TokenLogprob | None = None) -> list[Delta]:
@@ -41,20 +46,20 @@ class TextPipeline:
         self._tokens += 1
         self.characters += len(text)
         if logprob:
-            self._unplaced.append(logprob)
+            self._in_parser.append(logprob)
         deltas = self._route(self._scanner.feed(text))
         if text and not self._scanner.unread:
-            self._unplaced.clear()  # they were markup, reasoning or a call
+            self._in_parser.clear()  # their text was markup, reasoning or a call
         return deltas
 
     def finish(self) -> list[Delta]:
-        """All that was held back, unless a stop string has claimed it."""
+        """All the text that was held back, unless a stop string has ended the reply."""
         if self.stop is not None:
             return []
         deltas = self._route(self._scanner.feed("", last=True))
         deltas += self._content(self._matcher.release())
-        if self._unplaced and self.stop is None:
-            deltas.append(Delta(self._choice, "content", "", self._unplaced))
+        if self._in_parser and self.stop is None:
+            deltas.append(Delta(self._choice, "content", "", self._in_parser))
         return deltas
 
     def _route(self, parts: list[tuple[Part, str]]) -> list[Delta]:
@@ -63,22 +68,23 @@ class TextPipeline:
             if self.stop is not None:
                 break
             if part == "content":
-                self._placed.extend((self._fed, logprob) for logprob in self._unplaced)
-                self._unplaced.clear()
+                self._in_matcher.extend((self._fed, logprob) for logprob in self._in_parser)
+                self._in_parser.clear()
                 self._fed += len(text)
                 may_stop = self._tokens > self._min_tokens
                 deltas += self._content(self._matcher.feed(text) if may_stop else text)
                 continue
             deltas += self._content(self._matcher.release())
             deltas.append(Delta(self._choice, part, text))
-            self.calls += part == "call"
-            if part == "reasoning":
+            if part == "call":
+                self.calls += 1
+            elif part == "reasoning":
                 self.reasoning_tokens = self._tokens
         return deltas
 
     def _content(self, text: str) -> list[Delta]:
         self._sent += len(text)
         logprobs = []
-        while self._placed and self._placed[0][0] < self._sent:
-            logprobs.append(self._placed.popleft()[1])
+        while self._in_matcher and self._in_matcher[0][0] < self._sent:
+            logprobs.append(self._in_matcher.popleft()[1])
         return [Delta(self._choice, "content", text, logprobs)] if text else []

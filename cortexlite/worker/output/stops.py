@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 
 class Stops:
-    """A request's stop strings, shared by its choices."""
+    """A set of stop strings. It has no state, so a request's choices share one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._sorted = sorted(set(stops) - {""})
         self._longest = max(map(len, self._sorted), default=0)
 
     def first(self, text: str) -> tuple[int, str] | None:
-        """The start of the match that ends first, and of those the longest, with its stop."""
+        """The offset and the text of the stop that ends first. In a tie, the longer one."""
         found = [(at + len(s), at, s) for s in self._sorted if (at := text.find(s)) >= 0]
         return min(found)[1:] if found else None
 
@@ -28,24 +28,27 @@ class Stops:
 
 
 class IndentStops(Stops):
-    """These also stop before a line that is indented less than `indent`."""
+    """Stop strings, and also a stop before any line that is indented less than `indent`."""
 
     def __init__(self, stops: Iterable[str], indent: int) -> None:
         super().__init__(stops)
-        self._shallow = re.compile(rf"\n[ \t]{{0,{indent - 1}}}(?:(?=([^ \t]))|\Z)")
+        # Such a line's start. The group is its first character, if that has arrived.
+        self._dedent = re.compile(rf"\n[ \t]{{0,{indent - 1}}}(?:(?=([^ \t]))|\Z)")
 
     def first(self, text: str) -> tuple[int, str] | None:
-        line = self._shallow.search(text)
+        line = self._dedent.search(text)
         if line and line[1]:
             return super().first(text[: line.end()]) or (line.start(), line[0])
         return super().first(text)
 
     def safe_length(self, text: str) -> int:
-        line = self._shallow.search(text)
+        line = self._dedent.search(text)
         return min(super().safe_length(text), line.start() if line else len(text))
 
 
 class StopMatcher:
+    """Holds back one choice's text for as long as it could be the start of a stop."""
+
     def __init__(self, stops: Stops, *, keep: bool = False) -> None:
         """With `keep`, the stop that matches is sent too."""
         self._stops = stops
@@ -57,12 +60,11 @@ class StopMatcher:
         """The text that is now safe to send. Once `matched` is set, feed it no more."""
         window = self._held + text
         if found := self._stops.first(window):
-            end, self.matched = found
-            end += len(self.matched) * self._keep
+            start, self.matched = found
             self._held = ""
-        else:
-            end = self._stops.safe_length(window)
-            self._held = window[end:]
+            return window[:start] + self.matched if self._keep else window[:start]
+        end = self._stops.safe_length(window)
+        self._held = window[end:]
         return window[:end]
 
     def release(self) -> str:
