@@ -1,4 +1,4 @@
-"""What a chat template can take. It is asked once, with sample chats, and never by a real one."""
+"""What a chat template can take. It is probed once with sample chats, when it is first used."""
 
 import json
 from collections.abc import Callable
@@ -13,42 +13,42 @@ from cortexlite.worker.toolcalls.base import ToolFormat
 from cortexlite.worker.toolcalls.notation import parse_arguments
 
 ToolsPlace = Literal["tools", "functions", "system message"]
-Render = Callable[[dict[str, Any]], str]  # gives no text where the template fails
 
 _TEXT = {"type": "string", "description": "Some text"}
 _TOOL = Tool("sample", "TOOL_MARK", {"type": "object", "properties": {"key": _TEXT}})
 _USER, _REPLY = Message("user", "USER_MARK"), Message("assistant", "REPLY_MARK")
 _SYSTEM = Message("system", "SYSTEM_MARK")
+_ID = "123456789"  # Mistral's templates take only ids of nine characters
 _EXAMPLE = ToolCall("1", "function_name", '{"parameter": "value"}')
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    no_tools_as_list: bool = False  # transformers passes None
-    needs_reasoning: bool = False
-    arguments_as_text: bool = False
-    tools_place: ToolsPlace | None = "tools"
-    system: bool = True
-    late_system: bool = True
-    repeated_roles: bool = True
-    any_order: bool = True
-    any_id: bool = True
-    calls: bool = True
-    parallel_calls: bool = True
-    results: bool = True
+    no_tools_as_list: bool = False  # it fails on `tools=None`, which transformers passes
+    needs_reasoning: bool = False  # it fails on an assistant turn with no `reasoning_content`
+    arguments_as_text: bool = False  # it wants a call's arguments as JSON text, not as a dict
+    tools_place: ToolsPlace | None = "tools"  # where it looks for tools. None if it shows none.
+    system: bool = True  # it shows a system message at the start
+    late_system: bool = True  # it shows one later in the chat
+    repeated_roles: bool = True  # it takes two user turns in a row
+    any_order: bool = True  # the assistant may speak first, and the user straight after a tool
+    any_id: bool = True  # it takes call ids of any form
+    calls: bool = True  # it shows past calls
+    parallel_calls: bool = True  # it shows more than one call in a turn
+    results: bool = True  # it shows tools' results
 
-    def adapt(self, chat: Chat, reply: ToolFormat) -> Chat:
+    def adapt(self, chat: Chat, tool_format: ToolFormat) -> Chat:
         """The same conversation, in a form that the template shows in full."""
         messages = chat.messages
         if chat.tools and self.tools_place is None:
-            how = "" if chat.must_call else f"To call one, write:\n{reply.write([_EXAMPLE])}"
+            how = "" if chat.must_call else f"To call one, write:\n{tool_format.write([_EXAMPLE])}"
             messages = history.with_tools_described(messages, chat.tools, how)
         elif chat.tools and self.tools_place == "system message" and messages[0].role != "system":
             messages = [Message("system"), *messages]
         if not self.any_id:
             messages = history.with_short_ids(messages)
         if not self.calls:
-            messages = history.calls_as_text(messages, reply.write)
+            messages = history.calls_as_text(messages, tool_format.write)
         elif not self.parallel_calls:
             messages = history.one_call_each(messages)
         if not self.results:
@@ -63,6 +63,7 @@ class Capabilities:
         return structs.replace(chat, messages=messages)
 
     def variables(self, chat: Chat) -> dict[str, Any]:
+        """The chat as the variables that a template reads."""
         functions = [
             {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
             for tool in chat.tools
@@ -102,28 +103,32 @@ class Capabilities:
         return {"id": call.id, "type": "function", "function": function}
 
 
-def probe(render: Render) -> tuple[Capabilities, str]:
-    """A template's capabilities, and its text for a sample tool exchange."""
+def probe(render: Callable[[dict[str, Any]], str]) -> tuple[Capabilities, str]:
+    """A template's capabilities, and its text for a sample tool exchange.
+
+    `render` returns no text where the template fails.
+    """
     found = Capabilities()
 
     def text(*messages: Message, tools: bool = False, **trial: Any) -> str:
-        return render(replace(found, **trial).variables(Chat(list(messages), [_TOOL] * tools)))
+        chat = Chat(list(messages), [_TOOL] if tools else [])
+        return render(replace(found, **trial).variables(chat))
 
     def call(*ids: str, **trial: Any) -> str:
         return text(_USER, *_exchange(*ids), tools=True, **trial)
 
     found = replace(found, no_tools_as_list=not text(_USER))
     found = replace(found, needs_reasoning=not text(_USER, _REPLY, _USER))
-    # A template that writes a mapping as Python would has been waiting for text.
-    as_mapping, as_text = (call("123456789", arguments_as_text=way) for way in (False, True))
+    # A template that drops a dict of arguments, or prints Python's repr of it, wants JSON text.
+    as_mapping, as_text = (call(_ID, arguments_as_text=way) for way in (False, True))
     if ("ARGUMENT_0" not in as_mapping or "{'key': 'ARG" in as_mapping) and "ARGUMENT_0" in as_text:
         found = replace(found, arguments_as_text=True)
-    sample, system = call("123456789"), "SYSTEM_MARK" in text(_SYSTEM, _USER)
+    sample, system = call(_ID), "SYSTEM_MARK" in text(_SYSTEM, _USER)
     opening = [_SYSTEM, _USER] if system else [_USER]
     places = (
         p for p in get_args(ToolsPlace) if "TOOL_MARK" in text(*opening, tools=True, tools_place=p)
     )
-    user_after_tool = not sample or text(_USER, *_exchange("123456789"), _USER, tools=True)
+    user_after_tool = not sample or text(_USER, *_exchange(_ID), _USER, tools=True)
     found = replace(
         found,
         tools_place=next(places, None),
@@ -133,7 +138,7 @@ def probe(render: Render) -> tuple[Capabilities, str]:
         any_order=bool(text(_REPLY, _USER) and user_after_tool),
         any_id=not sample or bool(call("call_1")),
         calls="ARGUMENT_0" in sample,
-        parallel_calls="ARGUMENT_1" in call("123456789", "987654321"),
+        parallel_calls="ARGUMENT_1" in call(_ID, "987654321"),
         results="RESULT_MARK" in sample,
     )
     return found, sample

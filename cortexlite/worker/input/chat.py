@@ -20,6 +20,7 @@ from cortexlite.worker.llama.control_tokens import ControlGuard, image_mark
 from cortexlite.worker.llama.vocabulary import Vocabulary
 from cortexlite.worker.output.scanner import Parser
 from cortexlite.worker.toolcalls.base import ReplySpec
+from cortexlite.worker.toolcalls.thinking import Thinking
 
 
 class Prompt(NamedTuple):
@@ -28,8 +29,8 @@ class Prompt(NamedTuple):
     grammar: str | None
     visible: frozenset[int] = frozenset()  # the control tokens that the parser must see
     warnings: tuple[str, ...] = ()
-    branch_points: tuple[int, ...] = ()  # the lengths of the starts that later prompts may share
-    slices: tuple[Slice, ...] = ()
+    branch_points: tuple[int, ...] = ()  # the lengths of prefixes that later prompts may share
+    slices: tuple[Slice, ...] = ()  # of its images
 
 
 class ChatEncoder:
@@ -41,6 +42,7 @@ class ChatEncoder:
         self.template = ChatTemplate(source, bos, eos)
 
     def render(self, chat: Chat, check_length: Callable[[str], None]) -> list[int]:
+        """The prompt's tokens alone. In place of image n they hold the negative id ~n."""
         return self._guard.encode(self._render(chat, check_length)[1].text)
 
     def encode(
@@ -48,11 +50,11 @@ class ChatEncoder:
     ) -> Prompt:
         hidden, (text, thinking) = self._render(chat, check_length)
         tokens = self._guard.encode(text)
-        reply_format = self.template.format
-        warnings: list[str] = []
-        tools = [enforceable_tool(t, warnings) for t in chat.tools if t.name in chat.callable]
+        tools = [tool for tool in chat.tools if tool.name in chat.callable]
+        controls = self._markup_tokens(thinking, has_tools=bool(tools))
+        rules = Rules(controls)
         spec = ReplySpec(
-            tools=tools,
+            tools=[enforceable_tool(tool, rules.warnings) for tool in tools],
             must_call=chat.must_call,
             parallel=chat.parallel_calls,
             constraint=constraint,
@@ -60,23 +62,29 @@ class ChatEncoder:
             may_reason=chat.effort != "none",
             continued=chat.ending == "continue",
         )
-        markers = reply_format.markers if spec.tools or reply_format.always_has_markup else ()
+        start = self.template.format.grammar(rules, spec)
+        return Prompt(
+            tokens,
+            parser=partial(self.template.format.read, spec=spec),
+            grammar=start and rules.finish(start),
+            visible=frozenset(controls.values()),
+            warnings=tuple(rules.warnings),
+            branch_points=self._branch_points(hidden, text, tokens)
+            if self._finds_branch_points
+            else (),
+        )
+
+    def _markup_tokens(self, thinking: Thinking | None, *, has_tools: bool) -> dict[str, int]:
+        """The control tokens that are part of the reply's markup, by their spelling."""
+        tool_format = self.template.format
+        markers = tool_format.markers if has_tools or tool_format.always_has_markup else ()
         if thinking:
             markers = (*markers, thinking.open, thinking.close)
-        controls = {
+        return {
             spelling: token
             for spelling, token in self._vocabulary.control_ids.items()
             if any(spelling in marker for marker in markers)
         }
-        rules = Rules(controls)
-        start = reply_format.grammar(rules, spec)
-        parser = partial(reply_format.read, spec=spec)
-        grammar = start and rules.finish(start)
-        branch_points = (
-            self._branch_points(hidden, text, tokens) if self._finds_branch_points else ()
-        )
-        visible = frozenset(controls.values())
-        return Prompt(tokens, parser, grammar, visible, (*warnings, *rules.warnings), branch_points)
 
     def _render(self, chat: Chat, check_length: Callable[[str], None]) -> tuple[Chat, Rendered]:
         for message in chat.messages:
@@ -88,17 +96,19 @@ class ChatEncoder:
         return hidden, rendered
 
     def _branch_points(self, hidden: Chat, text: str, tokens: list[int]) -> tuple[int, ...]:
+        """The template's branch points, counted in tokens instead of characters."""
         pieces = (self._vocabulary.piece(t) if t >= 0 else image_mark(~t) for t in tokens)
         ends = list(accumulate(map(len, pieces)))
         starts = (
             self._guard.restore(text[:at]) for at in self.template.branch_points(hidden, text)
         )
-        # The last token before a parting may merge with what follows, so it is left out.
+        # The last token before a branch point may merge with what follows, so it is left out.
         return tuple(bisect_left(ends, len(start.encode())) for start in starts)
 
     def _hide(self, chat: Chat) -> Chat:
+        """The chat with placeholders where the client's text spells a control token."""
         for call in (call for message in chat.messages for call in message.calls):
-            # Escapes could hide a spelling until the template is handed the parsed arguments.
+            # JSON escapes could disguise a control token, so they are resolved first.
             with suppress(ValueError, RecursionError):
                 call.arguments = json.dumps(json.loads(call.arguments or "{}"), ensure_ascii=False)
                 call.arguments = call.arguments.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Images in a prompt: counted when a job arrives, and encoded once, when a step needs them."""
+"""Images to placeholder tokens when a job arrives, and to embeddings when a step needs them."""
 
 import hashlib
 import threading
@@ -16,21 +16,20 @@ from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.llama.context import ImageRows
 from cortexlite.worker.llama.projector import Extent, Projector, Split
 
-FILLER = 0
-"""The token id that stands for an image's cell."""
-_KEPT_BYTES = 2**28
+_PLACEHOLDER = 0  # the token id that stands in each of an image's cells
+_CACHE_BYTES = 2**28
 
 
 class ImageTokens(NamedTuple):
-    """What stands for one image in a prompt. Its slices' starts count from its own."""
+    """One image's part of a prompt. A slice's `start` counts from the first of these tokens."""
 
     tokens: list[int]
     slices: list[Slice]
 
 
 class _Layout(NamedTuple):
-    size: tuple[int, int]
-    parts: list[list[int] | Extent]
+    size: tuple[int, int]  # that the image is scaled to
+    parts: list[list[int] | Extent]  # runs of text tokens, and the slices between them
 
 
 class ImageEncoder:
@@ -39,12 +38,13 @@ class ImageEncoder:
         self._open = open_projector
         self._projector: Projector | None = None
         self._lock = threading.Lock()
+        # The caches are keyed by the digest of an image's file. The lock guards the first two.
         self._layouts: LRUCache[str, _Layout] = LRUCache(4 * limits.IMAGES)
         # Decoded on arrival, so that the step loop seldom has to.
-        self._pixels: LRUCache[str, bytes] = LRUCache(_KEPT_BYTES, len)
-        # The step loop's own.
+        self._pixels: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
+        # Only the step loop uses these two.
         self._encoded: LRUCache[str, ImageRows] = LRUCache(
-            _KEPT_BYTES, lambda rows: min(rows.embeddings.nbytes, _KEPT_BYTES)
+            _CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _CACHE_BYTES)
         )
         self._splits: LRUCache[str, Split] = LRUCache(8)
 
@@ -55,10 +55,8 @@ class ImageEncoder:
             return self._projector
 
     def tokenize(self, images: list[Image]) -> list[ImageTokens]:
-        from cortexlite.worker.input.images import (  # Pillow is slow to import
-            pixel_count,
-            read_file,
-        )
+        # Pillow is slow to import, so this module imports images.py only where it is used.
+        from cortexlite.worker.input.images import pixel_count, read_file
 
         files = list(map(read_file, images))
         if sum(map(pixel_count, images, files)) > limits.REQUEST_PIXELS:
@@ -73,24 +71,26 @@ class ImageEncoder:
         from cortexlite.worker.input.images import decode
 
         check_cancelled()
-        name, seen = hashlib.sha256(file).hexdigest(), ImageTokens([], [])
+        digest, result = hashlib.sha256(file).hexdigest(), ImageTokens([], [])
         with self._lock:
-            layout = self._layouts.get(name)
+            layout = self._layouts.get(digest)
         if layout is None:
             bitmap = decode(image, file)
             layout = self._lay_out(bitmap.size)
             pixels = bitmap.resize(layout.size).tobytes()
             with self._lock:
-                self._layouts[name], self._pixels[name] = layout, pixels
+                self._layouts[digest], self._pixels[digest] = layout, pixels
         for index, part in enumerate(layout.parts):
             if isinstance(part, Extent):
-                rows = partial(self._encode_slice, image, name, layout, index)
-                seen.slices.append(Slice(len(seen.tokens), *part, f"{name}/{index}", rows))
-            seen.tokens.extend([FILLER] * part.cells if isinstance(part, Extent) else part)
-        return seen
+                rows = partial(self._encode_slice, image, digest, layout, index)
+                result.slices.append(Slice(len(result.tokens), *part, f"{digest}/{index}", rows))
+                result.tokens.extend([_PLACEHOLDER] * part.cells)
+            else:
+                result.tokens.extend(part)
+        return result
 
     def _lay_out(self, size: tuple[int, int]) -> _Layout:
-        """At this size, or the largest below it whose slices each fit a batch."""
+        """The layout at this size, or at a smaller one if a slice would not fit in a batch."""
         while True:
             parts = self.projector.split(size).layout()
             largest = max(part.cells for part in parts if isinstance(part, Extent))
@@ -101,20 +101,20 @@ class ImageEncoder:
             scale = min((self.projector.largest_slice / largest) ** 0.5, 0.97)
             size = max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
-    def _encode_slice(self, image: Image, name: str, layout: _Layout, index: int) -> ImageRows:
+    def _encode_slice(self, image: Image, digest: str, layout: _Layout, index: int) -> ImageRows:
+        """The embeddings of one slice. The image's pixels are freed after its last slice."""
         from cortexlite.worker.input.images import decode, read_file
 
-        if (key := f"{name}/{index}") not in self._encoded:
-            if name not in self._splits:
+        if (key := f"{digest}/{index}") not in self._encoded:
+            if digest not in self._splits:
                 with self._lock:
-                    pixels = self._pixels.get(name)
+                    pixels = self._pixels.get(digest)
                 if pixels is None:
-                    bitmap = decode(image, read_file(image))
-                    pixels = bitmap.resize(layout.size).tobytes()
-                self._splits[name] = self.projector.split(layout.size, pixels)
-            self._encoded[key] = self.projector.encode(self._splits[name], index)
+                    pixels = decode(image, read_file(image)).resize(layout.size).tobytes()
+                self._splits[digest] = self.projector.split(layout.size, pixels)
+            self._encoded[key] = self.projector.encode(self._splits[digest], index)
             if not any(isinstance(part, Extent) for part in layout.parts[index + 1 :]):
-                del self._splits[name]
+                del self._splits[digest]
                 with self._lock:
-                    self._pixels.pop(name, None)
+                    self._pixels.pop(digest, None)
         return self._encoded[key]

@@ -1,11 +1,11 @@
-"""An image in a request to its pixels, as a person would see them."""
+"""An image in a request to its pixels, with limits on its size."""
 
 import base64
 import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from PIL import Image as Pillow
 from PIL import ImageOps, UnidentifiedImageError
@@ -18,41 +18,40 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]*+=*+\s*")
 _LONGEST_SIDE = 4096  # no projector takes more
-_NARROWEST = 64  # a thinner strip is padded, since a projector would scale it to nothing
+_MAX_ASPECT_RATIO = 64  # a thinner strip is padded, or a projector would scale it to nothing
 
 Pillow.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 warnings.simplefilter("error", Pillow.DecompressionBombWarning)  # a GIF can grow as it is read
 
 
 def read_file(image: Image) -> bytes:
-    start = opening.end() if (opening := _DATA_URL.match(image.source)) else 0
+    """The image file's bytes, from a data URL or from bare base64."""
+    start = data_url.end() if (data_url := _DATA_URL.match(image.source)) else 0
     if (size := (len(image.source) - start) * 3 // 4) > limits.IMAGE_BYTES:
         raise _refusal(
             image, f"has {format_size(size)}, past the limit of {limits.IMAGE_BYTES} bytes"
         )
-    try:
-        if not _BASE64.fullmatch(image.source, start):
-            raise ValueError
-        return base64.urlsafe_b64decode(image.source[start:] + "==")
-    except ValueError:
-        if opening:
-            raise _refusal(image, "is not valid base64") from None
-        raise _refusal(
-            image,
-            "is not image data. The server fetches no URL and opens no file: send a data URL, such "
-            "as 'data:image/png;base64,...'",
-        ) from None
+    if _BASE64.fullmatch(image.source, start):
+        with suppress(ValueError):
+            return base64.urlsafe_b64decode(image.source[start:] + "==")
+    if data_url:
+        raise _refusal(image, "is not valid base64")
+    raise _refusal(
+        image,
+        "is not image data. The server fetches no URL and opens no file: send a data URL, such "
+        "as 'data:image/png;base64,...'",
+    )
 
 
 def pixel_count(image: Image, file: bytes) -> int:
-    """By its header alone."""
+    """Read from the file's header, without decoding it."""
     with _reading(image):
         width, height = Pillow.open(io.BytesIO(file), formats=_FORMATS).size
     return width * height
 
 
 def decode(image: Image, file: bytes) -> Pillow.Image:
-    """Upright and in RGB, with white behind what is transparent. Of an animation, the start."""
+    """The image upright and in RGB, on white. An animation gives its first frame."""
     with _reading(image):
         bitmap: Pillow.Image = Pillow.open(io.BytesIO(file), formats=_FORMATS)
         if bitmap.mode.startswith("I"):  # 16-bit grey, which converting would clip
@@ -61,7 +60,7 @@ def decode(image: Image, file: bytes) -> Pillow.Image:
             bitmap = bitmap.convert("RGBA" if bitmap.has_transparency_data else "RGB")
         bitmap.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
         bitmap = ImageOps.exif_transpose(bitmap)
-    least = max(bitmap.size) // _NARROWEST
+    least = max(bitmap.size) // _MAX_ASPECT_RATIO
     page = Pillow.new("RGB", (max(bitmap.width, least), max(bitmap.height, least)), "white")
     page.paste(bitmap, mask=bitmap if bitmap.mode == "RGBA" else None)
     return page

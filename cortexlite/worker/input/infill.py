@@ -1,4 +1,4 @@
-"""The prompt for filling in the middle of a file, with other files before it."""
+"""Fill-in-the-middle (FIM) prompts, with other files of the project as context."""
 
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.llama.vocabulary import Vocabulary

@@ -1,9 +1,9 @@
 """A job's prompt, in any of its forms, to checked tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import count, repeat
 
 from msgspec.structs import replace
 
@@ -22,25 +22,24 @@ from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.output.scanner import plain_text
 from cortexlite.worker.toolcalls.history import turn_starts, without_oldest
 
-_UNSEEN = "[An image, which this model cannot see.]"  # a tool's must not end an agent's loop
+# Without vision, this replaces an image in a tool's result. An error would end an agent's loop.
+_IMAGE_NOTICE = "[An image, which this model cannot see.]"
 
 
 class PromptBuilder:
     def __init__(self, model: LlamaModel, load: Load, image_encoder: ImageEncoder | None) -> None:
+        self._model = model
+        self._load = load
         self._image_encoder = image_encoder
-        self._why_no_vision = f"{load.name} cannot see images. {load.why_no_vision}".strip()
-        self._encoder = lru_cache(maxsize=16)(self._new_encoder)
+        self._chat_encoder = lru_cache(maxsize=16)(self._new_chat_encoder)
         self._vocabulary = model.vocabulary
         self._template = model.template("tool_use") or model.template()
-        self._kind = model.metadata("tokenizer.ggml.model")
         self._context = load.context
-        self._checkpoints = bool(load.profile and (load.profile.recurrent or load.profile.window))
-        self._trained = model.trained_context
 
     def describe(self) -> dict[str, str | None]:
         vocabulary = self._vocabulary
         return {
-            "tokenizer_class": self._kind,
+            "tokenizer_class": self._model.metadata("tokenizer.ggml.model"),
             "bos_token": vocabulary.spelling(vocabulary.bos) or None,
             "eos_token": vocabulary.spelling(vocabulary.eos) or None,
             "pad_token": vocabulary.spelling(vocabulary.pad) or None,
@@ -52,39 +51,51 @@ class PromptBuilder:
         if job.constraint and not isinstance(job.prompts[0], Chat):
             rules = Rules({})
             grammar = rules.finish(rules.constraint(job.constraint))
-        prompts = []
-        for index, given in enumerate(job.prompts):
-            check_cancelled()
-            where = f"{job.param}[{index}]" if len(job.prompts) > 1 else job.param
-            check = partial(self._check_text, where=where, param=job.param)
-            if isinstance(given, Chat):
-                encoder = self._encoder(settings.template)
-                chat, seen = self._marked(_with_settings(given, settings))
-                if chat.truncate:
-                    chat = self._fitted(chat, job, partial(self._length, encoder, seen, check))
-                prompt = encoder.encode(chat, job.constraint, check)
-                prompt = prompt._replace(tokens=self._with_bos(prompt.tokens))
-            else:
-                if isinstance(given, str):
-                    check(given + (job.suffix or ""))
-                prompt = Prompt(self._plain(given, job, where), plain_text, grammar)
-            if job.earlier:
-                repeated = prompt.tokens[:1] == [self._vocabulary.bos] and self._vocabulary.adds_bos
-                prompt = prompt._replace(tokens=job.earlier + prompt.tokens[repeated:])
-            if isinstance(given, Chat) and seen:
-                prompt = _with_images(prompt, seen)
-                if prompt.slices and prompt.slices[-1].end == len(prompt.tokens):
-                    raise InvalidInput(
-                        "The prompt ends with an image. Add text after it.", job.param
-                    )
-            if not prompt.tokens:
-                raise InvalidInput(
-                    f"'{where}' is empty, and this model has no BOS token to start from.", job.param
-                )
-            if len(prompt.tokens) + (job.max_tokens != 0) > self._context:
-                raise self._too_long(str(len(prompt.tokens)), where, job.param)
-            prompts.append(prompt)
-        return prompts
+        return [self._prompt(job, index, settings, grammar) for index in range(len(job.prompts))]
+
+    def _prompt(
+        self, job: Generate, index: int, settings: ModelSettings, text_grammar: str | None
+    ) -> Prompt:
+        check_cancelled()
+        given = job.prompts[index]
+        where = f"{job.param}[{index}]" if len(job.prompts) > 1 else job.param
+        check = partial(self._check_text, where=where, param=job.param)
+        if isinstance(given, Chat):
+            prompt = self._chat_prompt(given, job, settings, check)
+        else:
+            if isinstance(given, str):
+                check(given + (job.suffix or ""))
+            tokens = self._after_earlier(self._completion_tokens(given, job, where), job)
+            prompt = Prompt(tokens, plain_text, text_grammar)
+        if not prompt.tokens:
+            raise InvalidInput(
+                f"'{where}' is empty, and this model has no BOS token to start from.", job.param
+            )
+        shortest_reply = 0 if job.max_tokens == 0 else 1
+        if len(prompt.tokens) + shortest_reply > self._context:
+            raise self._too_long(str(len(prompt.tokens)), where, job.param)
+        return prompt
+
+    def _chat_prompt(
+        self, chat: Chat, job: Generate, settings: ModelSettings, check: Callable[[str], None]
+    ) -> Prompt:
+        encoder = self._chat_encoder(settings.template)
+        chat, images = self._extract_images(_with_settings(chat, settings))
+        if chat.truncate:
+            chat = self._truncate(chat, job, partial(self._length, encoder, images, check))
+        prompt = encoder.encode(chat, job.constraint, check)
+        prompt = prompt._replace(tokens=self._after_earlier(self._with_bos(prompt.tokens), job))
+        if images:
+            prompt = _with_images(prompt, images)
+        if prompt.slices and prompt.slices[-1].end == len(prompt.tokens):
+            raise InvalidInput("The prompt ends with an image. Add text after it.", job.param)
+        return prompt
+
+    def _after_earlier(self, tokens: list[int], job: Generate) -> list[int]:
+        """The tokens after those of Ollama's `context`, if the job has that, with no second BOS."""
+        if job.earlier and self._vocabulary.adds_bos and tokens[:1] == [self._vocabulary.bos]:
+            return job.earlier + tokens[1:]
+        return (job.earlier or []) + tokens
 
     def tokenize(self, job: Tokenize, settings: ModelSettings) -> Tokens:
         vocabulary, room = self._vocabulary, max(self._context, limits.TOKENIZE_TOKENS)
@@ -94,9 +105,9 @@ class PromptBuilder:
                 raise InvalidInput(f"The text has more than {room} tokens to list.", "prompt")
 
         if isinstance(job.prompt, Chat):
-            chat, seen = self._marked(_with_settings(job.prompt, settings))
-            ids = self._with_bos(self._encoder(settings.template).render(chat, check))
-            ids = _with_images(Prompt(ids, plain_text, None), seen).tokens
+            chat, images = self._extract_images(_with_settings(job.prompt, settings))
+            ids = self._with_bos(self._chat_encoder(settings.template).render(chat, check))
+            ids = _with_images(Prompt(ids, plain_text, None), images).tokens
         else:
             check(job.prompt)
             ids = vocabulary.encode(job.prompt, special=job.parse_special)
@@ -107,51 +118,48 @@ class PromptBuilder:
         self._vocabulary.check(job.tokens, "'tokens'", "tokens")
         return Text(self._vocabulary.decode(job.tokens))
 
-    def _new_encoder(self, own: str | None) -> ChatEncoder:
-        if (template := own or self._template) is None:
+    def _new_chat_encoder(self, catalog_template: str | None) -> ChatEncoder:
+        if (template := catalog_template or self._template) is None:
             raise InvalidInput(
                 "This model has no chat template. Use /v1/completions, or give it one with "
                 "'template' in a catalog.",
                 "messages",
             )
-        return ChatEncoder(template, self._vocabulary, branch_points=self._checkpoints)
+        # Branch points say where to save checkpoints, which only these models need.
+        profile = self._load.profile
+        needs_checkpoints = bool(profile and (profile.recurrent or profile.window))
+        return ChatEncoder(template, self._vocabulary, branch_points=needs_checkpoints)
 
-    def _marked(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:
-        """The chat with text in place of each image, and what each mark in that text stands for."""
+    def _extract_images(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:
+        """The chat with a mark in its text for each image, and those images' tokens."""
         if not (images := chat.images):
             return chat, []
-        numbers, messages = iter(range(len(images))), []
-        for message in chat.messages:
-            if message.images and not self._image_encoder and message.role != "tool":
-                where = message.images[0].where
-                raise InvalidInput(f"'{where}' is an image, and {self._why_no_vision}", where)
-            cuts = [0, *(image.at for image in message.images), len(message.content)]
-            parts = [message.content[: cuts[1]]]
-            for start, end in pairwise(cuts[1:]):
-                parts += [image_mark(next(numbers)) if self._image_encoder else _UNSEEN]
-                parts += [message.content[start:end]]
-            text = ("" if self._image_encoder else "\n").join(filter(None, parts))
-            messages.append(replace(message, content=text, images=[]))
-        if self._image_encoder and len(images) > limits.IMAGES:
+        if not self._image_encoder:
+            if refused := [m for m in chat.messages if m.images and m.role != "tool"]:
+                where = refused[0].images[0].where
+                why = f"{self._load.name} cannot see images. {self._load.why_no_vision}".strip()
+                raise InvalidInput(f"'{where}' is an image, and {why}", where)
+            return _with_text_for_images(chat, repeat(_IMAGE_NOTICE), "\n"), []
+        if len(images) > limits.IMAGES:
             where = images[limits.IMAGES].where
             raise InvalidInput(f"There are more than {limits.IMAGES} images.", where)
-        return replace(chat, messages=messages), self._image_encoder.tokenize(
-            images
-        ) if self._image_encoder else []
+        marks = map(image_mark, count())
+        return _with_text_for_images(chat, marks, ""), self._image_encoder.tokenize(images)
 
     def _length(
         self,
         encoder: ChatEncoder,
-        seen: list[ImageTokens],
+        images: list[ImageTokens],
         check: Callable[[str], None],
         chat: Chat,
     ) -> int:
+        """The chat's length in tokens, with all of its images' cells."""
         check_cancelled()
         tokens = self._with_bos(encoder.render(chat, check))
-        return len(tokens) + sum(len(seen[~token].tokens) - 1 for token in tokens if token < 0)
+        return len(tokens) + sum(len(images[~token].tokens) - 1 for token in tokens if token < 0)
 
-    def _fitted(self, chat: Chat, job: Generate, length: Callable[[Chat], int]) -> Chat:
-        """The chat if it fits, and else without enough old turns to leave a reply room."""
+    def _truncate(self, chat: Chat, job: Generate, length: Callable[[Chat], int]) -> Chat:
+        """The chat if it fits. If not, drop the fewest old turns that leave room for a reply."""
 
         def fits(shorter: Chat, reply: int) -> bool:
             try:
@@ -172,10 +180,12 @@ class PromptBuilder:
         return start_at(starts[found])
 
     def _reply_room(self, job: Generate) -> int:
+        """The tokens to keep free for the reply, when we choose how much of a prompt to keep."""
         return min(job.max_tokens or self._context, self._context // 8 + 1)
 
-    def _plain(self, given: str | list[int], job: Generate, where: str) -> list[int]:
+    def _completion_tokens(self, given: str | list[int], job: Generate, where: str) -> list[int]:
         vocabulary, suffix = self._vocabulary, job.suffix
+        # An empty suffix asks for fill-in-the-middle only where that is possible.
         if suffix == "" and job.files is None and (job.echo or vocabulary.fim is None):
             suffix = None
         if isinstance(given, str):
@@ -205,8 +215,8 @@ class PromptBuilder:
 
     def _too_long(self, tokens: str, where: str, param: str) -> InvalidInput:
         way_out = "Shorten it."
-        if self._context < self._trained:
-            way_out = f"Shorten it, or serve with a larger --context (up to {self._trained})."
+        if self._context < (trained := self._model.trained_context):
+            way_out = f"Shorten it, or serve with a larger --context (up to {trained})."
         return InvalidInput(
             f"The prompt is too long: '{where}' has {tokens} tokens, and this model's context "
             f"holds {self._context}, the reply included. {way_out}",
@@ -217,27 +227,40 @@ class PromptBuilder:
 
 def _with_settings(chat: Chat, settings: ModelSettings) -> Chat:
     """The chat, with the catalog's settings where it has none of its own."""
-    lacks_system = settings.system and chat.messages[0].role != "system"
-    thinking = ("enable_thinking", "thinking", "reasoning_effort") if chat.effort else ()
+    lacks_system = chat.messages[0].role != "system"
+    system = [Message("system", settings.system)] if settings.system and lacks_system else []
+    # A request's effort overrides the catalog's variables for thinking.
+    overridden = ("enable_thinking", "thinking", "reasoning_effort") if chat.effort else ()
     return replace(
         chat,
-        messages=[Message("system", settings.system or "")] * bool(lacks_system) + chat.messages,
+        messages=system + chat.messages,
         truncate=settings.truncate if chat.truncate is None else chat.truncate,
-        variables={k: v for k, v in settings.variables.items() if k not in thinking}
+        variables={k: v for k, v in settings.variables.items() if k not in overridden}
         | chat.variables,
     )
 
 
-def _with_images(prompt: Prompt, seen: list[ImageTokens]) -> Prompt:
-    """The prompt with each image's cells in place of its one negative id."""
+def _with_text_for_images(chat: Chat, texts: Iterator[str], separator: str) -> Chat:
+    """The chat with the next of `texts` in its content in place of each image."""
+    messages = []
+    for message in chat.messages:
+        parts, start = [], 0
+        for image in message.images:
+            parts += [message.content[start : image.at], next(texts)]
+            start = image.at
+        text = separator.join(filter(None, [*parts, message.content[start:]]))
+        messages.append(replace(message, content=text, images=[]))
+    return replace(chat, messages=messages)
+
+
+def _with_images(prompt: Prompt, images: list[ImageTokens]) -> Prompt:
+    """The prompt with the tokens of image n in place of the negative id ~n."""
     tokens: list[int] = []
     slices, starts = [], []
     for token in prompt.tokens:
         starts.append(len(tokens))
         if token < 0:
-            slices += [s._replace(start=s.start + len(tokens)) for s in seen[~token].slices]
-        tokens += seen[~token].tokens if token < 0 else [token]
-    branch_points = tuple(
-        starts[parting] for parting in prompt.branch_points if parting < len(starts)
-    )
+            slices += [s._replace(start=s.start + len(tokens)) for s in images[~token].slices]
+        tokens += images[~token].tokens if token < 0 else [token]
+    branch_points = tuple(starts[point] for point in prompt.branch_points if point < len(starts))
     return prompt._replace(tokens=tokens, slices=tuple(slices), branch_points=branch_points)

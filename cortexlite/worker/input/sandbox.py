@@ -1,4 +1,6 @@
-"""Runs a chat template as the untrusted code that it is: no Python, and bounded time and output."""
+"""Runs a chat template as untrusted code: it cannot reach Python, and its time and output are
+bounded.
+"""
 
 import json
 import re
@@ -21,7 +23,9 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.cancellation import check_cancelled
 
+# A field of a format string whose width is huge, or comes from an argument.
 _WIDE_FIELD = re.compile(r"[%:][^%{}]{0,8}?(\d{7}|\*|\{)")
+# Filters and string methods whose result grows with a number that they are given.
 _WIDTH_TAKERS = frozenset(
     {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
 )
@@ -56,7 +60,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def render(self, variables: dict[str, Any]) -> str:
         with self._lock:
-            # Some templates look through all the messages for each one.
+            # The limit grows with the chat, since some templates scan all messages for each one.
             more = limits.TEMPLATE_SECONDS_EACH * len(variables["messages"])
             self._seconds = min(limits.TEMPLATE_SECONDS + more, limits.TEMPLATE_SECONDS_MOST)
             self._deadline = time.thread_time() + self._seconds
@@ -64,12 +68,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return self._template.render(variables)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # The first two are most of a template's work, and need none of the slow checks.
+        # Reading dicts and namespaces is most of a template's work, and needs no slow checks.
         if type(obj) is dict and not hasattr(dict, attribute):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
             return getattr(obj, attribute)
-        if type(obj) is list and attribute in ("append", "pop"):  # Kimi's keep a queue
+        if type(obj) is list and attribute in ("append", "pop"):  # Kimi's templates keep a queue
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -112,7 +116,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Blank(Undefined):
-    """A variable that nobody set adds nothing to a text, as in llama.cpp's own engine."""
+    """An undefined variable adds nothing when it is joined to text, as in llama.cpp's Jinja."""
 
     def __add__(self, other: Any) -> Any:
         return other

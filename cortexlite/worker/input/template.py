@@ -25,7 +25,9 @@ _REJECTIONS = (
     AttributeError,
     RecursionError,
 )
-_OURS = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+_RESERVED_VARIABLES = frozenset(
+    {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+)
 
 
 class Rendered(NamedTuple):
@@ -44,12 +46,12 @@ class ChatTemplate:
                 "messages",
             ) from None
         self._tokens = {"bos_token": bos, "eos_token": eos}
-        self._capabilities, sample = probe(self._sample)
+        self._capabilities, sample = probe(self._try_render)
         self.format = choose_format(source + sample)
         self._thinking = find_thinking(source + sample)
 
     def render(self, chat: Chat) -> Rendered:
-        if taken := _OURS & chat.variables.keys():
+        if taken := _RESERVED_VARIABLES & chat.variables.keys():
             raise InvalidInput(
                 f"'chat_template_kwargs' cannot set '{min(taken)}'.", "chat_template_kwargs"
             )
@@ -62,15 +64,16 @@ class ChatTemplate:
         if self._thinking is None or chat.ending == "none":
             return Rendered(text, None)
         state = self._thinking.after_prompt(text)
-        if state and chat.effort == "none":  # the template has no switch of its own
+        if state and chat.effort == "none":  # the template has ignored `enable_thinking`
             return Rendered(text + state.empty_block(), None)
         return Rendered(text, state)
 
     def branch_points(self, chat: Chat, text: str) -> list[int]:
-        """The offsets in a chat's text where later prompts are likely to part from it.
+        """The offsets in a chat's text where later prompts are likely to diverge from it.
 
         They are at the first and the last user message, and where the reply to the last begins,
-        since a template may drop that reply's reasoning once the user has spoken again.
+        since a template may drop that reply's reasoning once the user has spoken again. Each is
+        found by rendering a chat that differs from there on.
         """
         users = [index for index, m in enumerate(chat.messages) if m.role == "user"]
         other, offsets = Message("user", "\a"), []
@@ -83,6 +86,7 @@ class ChatTemplate:
         return offsets
 
     def _continue(self, chat: Chat) -> str:
+        """The text up to the end of the last message, without what the template closes it with."""
         mark = secrets.token_hex(16)
         *earlier, last = chat.messages
         messages = [*earlier, replace(last, content=last.content + mark)]
@@ -110,7 +114,7 @@ class ChatTemplate:
                 f"This model's chat template rejects these messages: {str(error)[:300]}", "messages"
             ) from None
 
-    def _sample(self, variables: dict[str, Any]) -> str:
+    def _try_render(self, variables: dict[str, Any]) -> str:
         with suppress(*_REJECTIONS):
             return self._sandbox.render(variables | self._tokens)
         return ""
