@@ -80,16 +80,15 @@ def enforceable_tool(tool: Tool, warnings: list[str]) -> Tool:
     """The tool with a schema that llguidance can enforce."""
     # Each argument is compiled by itself, so even an optional one must allow some value.
     schema, lost = _reduce(tool.parameters, strict=tool.strict, each_part=True)
-    for unenforced in lost[:10]:
-        report_unenforced(tool, unenforced, warnings)
+    report_unenforced(tool, lost[:10], warnings)
     return replace(tool, parameters=schema)
 
 
-def report_unenforced(tool: Tool, unenforced: UnenforcedKeyword, warnings: list[str]) -> None:
+def report_unenforced(tool: Tool, lost: list[UnenforcedKeyword], warnings: list[str]) -> None:
     """Refuse the request if the tool is strict, and otherwise warn."""
-    if tool.strict:
-        raise InvalidInput(f"The tool '{tool.name}' is strict, and {unenforced}", "tools")
-    warnings.append(f"In the tool '{tool.name}', {unenforced}")
+    if lost and tool.strict:
+        raise InvalidInput(f"The tool '{tool.name}' is strict, and {lost[0]}", "tools")
+    warnings.extend(f"In the tool '{tool.name}', {keyword}" for keyword in lost)
 
 
 def well_formed(schema: Schema) -> Schema:
@@ -136,8 +135,12 @@ def _reduce(
 
 def _may_allow_nothing(schema: Schema) -> bool:
     """Whether its keywords and inner schemas, each satisfiable alone, may contradict each other."""
-    inner = [schema.get("items"), *schema.get("prefixItems", ()), *schema.get("anyOf", ())]
-    inner += [*schema.get("properties", {}).values()]
+    inner = [
+        schema.get("items"),
+        *schema.get("prefixItems", ()),
+        *schema.get("anyOf", ()),
+        *schema.get("properties", {}).values(),
+    ]
     joined = len(schema) > 1 and not schema.keys().isdisjoint(("$ref", "anyOf", "const", "enum"))
     plain = schema.keys() <= {"type", "const", "enum"}
     return (joined and not plain) or False in inner or "allOf" in schema or "oneOf" in schema

@@ -128,11 +128,10 @@ class Rules:
     def json(self, schema: Any, param: str, *, compact: bool = False) -> str:
         """A value of a schema that is known to be enforceable."""
         # With fixed white space a model cannot pad for ever, and the grammar can force whole keys.
-        comma, colon = (",", ":") if compact else (", ", ": ")
         layout = {
             "whitespace_flexible": False,
-            "item_separator": comma,
-            "key_separator": colon,
+            "item_separator": "," if compact else ", ",
+            "key_separator": ":" if compact else ": ",
             # Some models are trained to write \uXXXX in a call's arguments.
             "json_allow_general_unicode_escapes": param == "tools",
         }

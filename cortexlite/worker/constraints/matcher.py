@@ -79,8 +79,10 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        source = _TokenSource(self._vocabulary)
-        return LLTokenizer(TokenizerWrapper(source), eos_token=sorted(self._vocabulary.ends))
+        return LLTokenizer(
+            TokenizerWrapper(_TokenSource(self._vocabulary)),
+            eos_token=sorted(self._vocabulary.ends),
+        )
 
 
 class _TokenSource:

@@ -61,7 +61,7 @@ def standalone(root: Schema, part: Schema) -> Schema:
     return whole | {"$defs": {names[id(t)]: copy(t) if isinstance(t, dict) else t for t in targets}}
 
 
-def map_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+def map_inner(schema: Schema, change: Callable[[Schema], object]) -> Schema:
     """A copy, with each schema directly inside it changed."""
 
     def inner(value: Any) -> Any:
@@ -81,14 +81,9 @@ def map_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 def walk(schema: Schema) -> Iterator[Schema]:
     """The schema and every schema inside it, each before those that it contains."""
     found = [schema]
-
-    def note(inner: Schema) -> Schema:
-        found.append(inner)
-        return inner
-
     while found:
-        yield (next_one := found.pop())
-        map_inner(next_one, note)
+        yield (current := found.pop())
+        map_inner(current, found.append)
 
 
 def parts(root: Schema, schema: Schema) -> list[Schema]:
@@ -122,9 +117,8 @@ def closed(root: Schema) -> Schema:
 def _close(schema: Schema, partial: set[int], *, root: bool = False) -> Schema:
     copied = map_inner(schema, lambda inner: _close(inner, partial))
     properties, required = copied.get("properties"), schema.get("required", [])
-    closable = id(schema) not in partial and _KEEPS_OPEN.isdisjoint(schema)
     # Clients write an inner object with no properties to mean any object.
-    closable = closable and bool(properties or root)
+    closable = (properties or root) and id(schema) not in partial and _KEEPS_OPEN.isdisjoint(schema)
     if closable and isinstance(properties, dict) and isinstance(required, list):
         properties |= {str(name): {} for name in required if str(name) not in properties}
         copied["additionalProperties"] = False

@@ -14,8 +14,11 @@ from cortexlite.worker.toolcalls.notation import parse_arguments
 
 ToolsPlace = Literal["tools", "functions", "system message"]
 
-_TEXT = {"type": "string", "description": "Some text"}
-_TOOL = Tool("sample", "TOOL_MARK", {"type": "object", "properties": {"key": _TEXT}})
+_TOOL = Tool(
+    "sample",
+    "TOOL_MARK",
+    {"type": "object", "properties": {"key": {"type": "string", "description": "Some text"}}},
+)
 _USER, _REPLY = Message("user", "USER_MARK"), Message("assistant", "REPLY_MARK")
 _SYSTEM = Message("system", "SYSTEM_MARK")
 _ID = "123456789"  # Mistral's templates take only ids of nine characters

@@ -8,8 +8,7 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-import msgspec
-from msgspec.structs import replace
+from msgspec import convert, structs, to_builtins
 
 from cortexlite.ipc.jobs import Chat, Constraint
 from cortexlite.worker.constraints.enforce import enforceable_tool, well_formed
@@ -20,7 +19,6 @@ from cortexlite.worker.llama.control_tokens import ControlGuard, image_mark
 from cortexlite.worker.llama.vocabulary import Vocabulary
 from cortexlite.worker.output.scanner import Parser
 from cortexlite.worker.toolcalls.base import ReplySpec
-from cortexlite.worker.toolcalls.thinking import Thinking
 
 
 class Prompt(NamedTuple):
@@ -51,7 +49,16 @@ class ChatEncoder:
         hidden, (text, thinking) = self._render(chat, check_length)
         tokens = self._guard.encode(text)
         tools = [tool for tool in chat.tools if tool.name in chat.callable]
-        controls = self._markup_tokens(thinking, has_tools=bool(tools))
+        tool_format = self.template.format
+        markers = tool_format.markers if tools or tool_format.always_has_markup else ()
+        if thinking:
+            markers = (*markers, thinking.open, thinking.close)
+        # The control tokens that are part of the reply's markup.
+        controls = {
+            spelling: token
+            for spelling, token in self._vocabulary.control_ids.items()
+            if any(spelling in marker for marker in markers)
+        }
         rules = Rules(controls)
         spec = ReplySpec(
             tools=[enforceable_tool(tool, rules.warnings) for tool in tools],
@@ -62,10 +69,10 @@ class ChatEncoder:
             may_reason=chat.effort != "none",
             continued=chat.ending == "continue",
         )
-        start = self.template.format.grammar(rules, spec)
+        start = tool_format.grammar(rules, spec)
         return Prompt(
             tokens,
-            parser=partial(self.template.format.read, spec=spec),
+            parser=partial(tool_format.read, spec=spec),
             grammar=start and rules.finish(start),
             visible=frozenset(controls.values()),
             warnings=tuple(rules.warnings),
@@ -74,23 +81,13 @@ class ChatEncoder:
             else (),
         )
 
-    def _markup_tokens(self, thinking: Thinking | None, *, has_tools: bool) -> dict[str, int]:
-        """The control tokens that are part of the reply's markup, by their spelling."""
-        tool_format = self.template.format
-        markers = tool_format.markers if has_tools or tool_format.always_has_markup else ()
-        if thinking:
-            markers = (*markers, thinking.open, thinking.close)
-        return {
-            spelling: token
-            for spelling, token in self._vocabulary.control_ids.items()
-            if any(spelling in marker for marker in markers)
-        }
-
     def _render(self, chat: Chat, check_length: Callable[[str], None]) -> tuple[Chat, Rendered]:
         for message in chat.messages:
             check_length(message.content)
-        tools = [replace(tool, parameters=well_formed(tool.parameters)) for tool in chat.tools]
-        hidden = self._hide(replace(chat, tools=tools))
+        tools = [
+            structs.replace(tool, parameters=well_formed(tool.parameters)) for tool in chat.tools
+        ]
+        hidden = self._hide(structs.replace(chat, tools=tools))
         rendered = self.template.render(hidden)
         check_length(self._guard.restore(rendered.text))
         return hidden, rendered
@@ -112,4 +109,4 @@ class ChatEncoder:
             with suppress(ValueError, RecursionError):
                 call.arguments = json.dumps(json.loads(call.arguments or "{}"), ensure_ascii=False)
                 call.arguments = call.arguments.encode(errors="replace").decode()
-        return msgspec.convert(self._guard.hide(msgspec.to_builtins(chat)), Chat)
+        return convert(self._guard.hide(to_builtins(chat)), Chat)

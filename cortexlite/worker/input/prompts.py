@@ -16,7 +16,7 @@ from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt
 from cortexlite.worker.input.image_encoder import ImageEncoder, ImageTokens
-from cortexlite.worker.input.infill import fim_extra_files, fim_prompt
+from cortexlite.worker.input.infill import fim_prompt
 from cortexlite.worker.llama.control_tokens import image_mark
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.output.scanner import plain_text
@@ -59,12 +59,9 @@ class PromptBuilder:
         check_cancelled()
         given = job.prompts[index]
         where = f"{job.param}[{index}]" if len(job.prompts) > 1 else job.param
-        check = partial(self._check_text, where=where, param=job.param)
         if isinstance(given, Chat):
-            prompt = self._chat_prompt(given, job, settings, check)
+            prompt = self._chat_prompt(given, job, settings, where)
         else:
-            if isinstance(given, str):
-                check(given + (job.suffix or ""))
             tokens = self._after_earlier(self._completion_tokens(given, job, where), job)
             prompt = Prompt(tokens, plain_text, text_grammar)
         if not prompt.tokens:
@@ -77,12 +74,13 @@ class PromptBuilder:
         return prompt
 
     def _chat_prompt(
-        self, chat: Chat, job: Generate, settings: ModelSettings, check: Callable[[str], None]
+        self, chat: Chat, job: Generate, settings: ModelSettings, where: str
     ) -> Prompt:
+        check = partial(self._check_text, where=where, param=job.param)
         encoder = self._chat_encoder(settings.template)
         chat, images = self._extract_images(_with_settings(chat, settings))
         if chat.truncate:
-            chat = self._truncate(chat, job, partial(self._length, encoder, images, check))
+            chat = self._truncate(chat, job, partial(encoder.render, check_length=check), images)
         prompt = encoder.encode(chat, job.constraint, check)
         prompt = prompt._replace(tokens=self._after_earlier(self._with_bos(prompt.tokens), job))
         if images:
@@ -93,9 +91,8 @@ class PromptBuilder:
 
     def _after_earlier(self, tokens: list[int], job: Generate) -> list[int]:
         """The tokens after those of Ollama's `context`, if the job has that, with no second BOS."""
-        if job.earlier and self._vocabulary.adds_bos and tokens[:1] == [self._vocabulary.bos]:
-            return job.earlier + tokens[1:]
-        return (job.earlier or []) + tokens
+        has_bos = self._vocabulary.adds_bos and tokens[:1] == [self._vocabulary.bos]
+        return (job.earlier or []) + (tokens[1:] if job.earlier and has_bos else tokens)
 
     def tokenize(self, job: Tokenize, settings: ModelSettings) -> Tokens:
         vocabulary, room = self._vocabulary, max(self._context, limits.TOKENIZE_TOKENS)
@@ -146,28 +143,25 @@ class PromptBuilder:
         marks = map(image_mark, count())
         return _with_text_for_images(chat, marks, ""), self._image_encoder.tokenize(images)
 
-    def _length(
+    def _truncate(
         self,
-        encoder: ChatEncoder,
-        images: list[ImageTokens],
-        check: Callable[[str], None],
         chat: Chat,
-    ) -> int:
-        """The chat's length in tokens, with all of its images' cells."""
-        check_cancelled()
-        tokens = self._with_bos(encoder.render(chat, check))
-        return len(tokens) + sum(len(images[~token].tokens) - 1 for token in tokens if token < 0)
-
-    def _truncate(self, chat: Chat, job: Generate, length: Callable[[Chat], int]) -> Chat:
+        job: Generate,
+        render: Callable[[Chat], list[int]],
+        images: list[ImageTokens],
+    ) -> Chat:
         """The chat if it fits. If not, drop the fewest old turns that leave room for a reply."""
 
         def fits(shorter: Chat, reply: int) -> bool:
+            check_cancelled()
             try:
-                return length(shorter) + reply <= self._context
+                tokens = self._with_bos(render(shorter))
             except InvalidInput as error:
                 if error.code != "context_length_exceeded":
                     raise
                 return False
+            cells = sum(len(images[~token].tokens) if token < 0 else 1 for token in tokens)
+            return cells + reply <= self._context
 
         def start_at(index: int) -> Chat:
             return replace(chat, messages=without_oldest(chat.messages, index))
@@ -189,17 +183,14 @@ class PromptBuilder:
         if suffix == "" and job.files is None and (job.echo or vocabulary.fim is None):
             suffix = None
         if isinstance(given, str):
+            self._check_text(given + (suffix or ""), where, job.param)
             tokens = vocabulary.encode(given, special=suffix is None)
         else:
             vocabulary.check(given, f"'{where}'", "prompt")
             tokens = given
         if suffix is not None:
-            param = "suffix" if job.files is None else "input_suffix"
-            tokens = fim_prompt(vocabulary, tokens, suffix, param)
-            if job.files:
-                room = self._context - len(tokens) - 1 - self._reply_room(job)
-                tokens = fim_extra_files(vocabulary, job.files, room) + tokens
-            return self._with_bos(tokens)
+            room = self._context - 1 - self._reply_room(job)  # one is for BOS
+            return self._with_bos(fim_prompt(vocabulary, tokens, suffix, job.files, room))
         if not tokens and vocabulary.bos is not None:
             return [vocabulary.bos]
         return self._with_bos(tokens) if isinstance(given, str) else tokens
@@ -227,13 +218,12 @@ class PromptBuilder:
 
 def _with_settings(chat: Chat, settings: ModelSettings) -> Chat:
     """The chat, with the catalog's settings where it has none of its own."""
-    lacks_system = chat.messages[0].role != "system"
-    system = [Message("system", settings.system)] if settings.system and lacks_system else []
+    if settings.system and chat.messages[0].role != "system":
+        chat = replace(chat, messages=[Message("system", settings.system), *chat.messages])
     # A request's effort overrides the catalog's variables for thinking.
     overridden = ("enable_thinking", "thinking", "reasoning_effort") if chat.effort else ()
     return replace(
         chat,
-        messages=system + chat.messages,
         truncate=settings.truncate if chat.truncate is None else chat.truncate,
         variables={k: v for k, v in settings.variables.items() if k not in overridden}
         | chat.variables,

@@ -1,6 +1,4 @@
-"""Runs a chat template as untrusted code: it cannot reach Python, and its time and output are
-bounded.
-"""
+"""Runs a chat template as untrusted code: no access to Python, and bounded time and output."""
 
 import json
 import re
@@ -51,10 +49,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(
             raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
         )
-        self.filters.update(tojson=_to_json, from_json=json.loads, fromjson=json.loads)
+        self.filters.update(
+            tojson=_to_json,
+            from_json=json.loads,
+            fromjson=json.loads,
+            _bounded=self._bounded,
+            _timed=self._timed,
+        )
         for name in ("replace", "join", "format", *_WIDTH_TAKERS & self.filters.keys()):
             self.filters[name] = _checked_filter(name, self.filters[name])
-        self.filters.update(_bounded=self._bounded, _timed=self._timed)
         tree = _AddChecks().visit(self.parse(source))
         self._template = self.from_string(tree.set_environment(self))
 

@@ -55,15 +55,12 @@ class ChatTemplate:
             raise InvalidInput(
                 f"'chat_template_kwargs' cannot set '{min(taken)}'.", "chat_template_kwargs"
             )
+        thinking = self._thinking
         if chat.ending == "continue":
-            text = self._continue(chat)
-            return Rendered(
-                text, self._thinking and self._thinking.within_message(chat.messages[-1].content)
-            )
+            state = thinking.within_message(chat.messages[-1].content) if thinking else None
+            return Rendered(self._continue(chat), state)
         text = self._render(chat)
-        if self._thinking is None or chat.ending == "none":
-            return Rendered(text, None)
-        state = self._thinking.after_prompt(text)
+        state = thinking.after_prompt(text) if thinking and chat.ending == "new_turn" else None
         if state and chat.effort == "none":  # the template has ignored `enable_thinking`
             return Rendered(text + state.empty_block(), None)
         return Rendered(text, state)

@@ -54,8 +54,6 @@ class TextPipeline:
 
     def finish(self) -> list[Delta]:
         """All the text that was held back, unless a stop string has ended the reply."""
-        if self.stop is not None:
-            return []
         deltas = self._route(self._scanner.feed("", last=True))
         deltas += self._content(self._matcher.release())
         if self._in_parser and self.stop is None:
@@ -73,9 +71,9 @@ class TextPipeline:
                 self._fed += len(text)
                 may_stop = self._tokens > self._min_tokens
                 deltas += self._content(self._matcher.feed(text) if may_stop else text)
-                continue
-            deltas += self._content(self._matcher.release())
-            deltas.append(Delta(self._choice, part, text))
+            else:
+                deltas += self._content(self._matcher.release())
+                deltas.append(Delta(self._choice, part, text))
             if part == "call":
                 self.calls += 1
             elif part == "reasoning":

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from cortexlite.ipc.jobs import Tool
+from cortexlite.ipc.jobs import Constraint, Tool
 from cortexlite.worker.constraints.enforce import UnenforcedKeyword, report_unenforced
 from cortexlite.worker.constraints.escaped import within_json_string
 from cortexlite.worker.constraints.lark import ANY, SPACE, Rules, either, quote, regex_literal
@@ -36,7 +36,6 @@ _ANY_VALUE = {
 # What opens an object, what follows each key, and what closes it.
 _OBJECT_MARKS = ("{", ":", "}")
 _KEYWORD_MARKS = ("(", "=", ")")
-_KEY = r'/"[^"\\\x00-\x1f]*"/'
 _MAX_ITEMS = 100  # an array with larger bounds is left to `%json`
 
 
@@ -44,7 +43,7 @@ def arguments_rule(rules: Rules, tool: Tool, notation: Notation = JSON) -> str:
     """The rule for a tool's arguments as one value."""
     values = ValueRules(rules, tool.parameters, notation)
     if tool.grammar:
-        return values.custom_input(tool)
+        return values.custom_input(tool.grammar)
     if not notation.keywords:
         return values.rule(tool.parameters)
     return values.rule(flat_parameters(rules, tool), as_keywords=True)
@@ -71,9 +70,8 @@ def flat_parameters(rules: Rules, tool: Tool) -> Schema:
     lost = [keyword for keyword in _WHOLE_OBJECT if keyword in schema]
     if others not in (True, False, {}) and not declared:
         lost.append("additionalProperties")
-    for keyword in lost:
-        unenforced = UnenforcedKeyword("#", keyword, "this model writes arguments one by one")
-        report_unenforced(tool, unenforced, rules.warnings)
+    reason = "this model writes arguments one by one"
+    report_unenforced(tool, [UnenforcedKeyword("#", key, reason) for key in lost], rules.warnings)
     closed = bool(found) or (others is False and tool.strict)
     return {
         "type": "object",
@@ -121,15 +119,14 @@ class ValueRules:
             self._rules.define(name, self._rule(target))
         return rule
 
-    def custom_input(self, tool: Tool) -> str:
+    def custom_input(self, grammar: Constraint) -> str:
         """The arguments of a custom tool: one string, `input`, that follows the tool's grammar."""
-        assert tool.grammar
         rules = self._rules
         opening, colon, closing = _KEYWORD_MARKS if self._notation.keywords else _OBJECT_MARKS
         if self._notation.quote == GEMMA_QUOTE:
-            around, text = rules.literal(GEMMA_QUOTE), rules.constraint(tool.grammar)
+            around, text = rules.literal(GEMMA_QUOTE), rules.constraint(grammar)
         else:
-            around, text = quote('"'), rules.constraint(within_json_string(tool.grammar))
+            around, text = quote('"'), rules.constraint(within_json_string(grammar))
         member = f"{self._key('input', colon)} {around} {text} {around}"
         return rules.rule(f"{quote(opening)} {member} {quote(closing)}")
 
@@ -171,7 +168,7 @@ class ValueRules:
         if not schema:
             return self._named(_ANY_VALUE)
         if members:
-            return either(self._constant(member) for member in members)
+            return either(map(self._constant, members))
         if schema == {"type": "boolean"}:
             return either([self._constant(True), self._constant(False)])
         if schema == {"type": "null"}:
@@ -235,7 +232,7 @@ class ValueRules:
 
     def _other_key(self, declared: list[str], colon: str) -> str:
         """A terminal for any key but the declared ones."""
-        by_quote = {'"': _KEY}
+        by_quote = {'"': r'/"[^"\\\x00-\x1f]*"/'}
         if self._notation.bare_keys or colon == "=":
             by_quote = {"": regex_literal(BARE_KEY)}
         elif self._notation.quote == "'":

@@ -124,15 +124,19 @@ class ToolFormat(ABC):
     @property
     def _spaced_openers(self) -> dict[str, str]:
         """Each opener, keyed by its spellings with white space before it, which is not content."""
-        spaces = ("", " ", "\n", "\n\n")
-        return {space + opener: opener for opener in self.openers for space in spaces}
+        return {
+            space + opener: opener for opener in self.openers for space in ("", " ", "\n", "\n\n")
+        }
 
     def _read_thinking(self, scanner: Scanner, spec: ReplySpec) -> Reading[str | None]:
         """Parse any thinking. Return the calls' opener, if that ended it."""
         if not (thinking := spec.thinking):
             return None
-        tags = thinking.open, thinking.close
-        tag = thinking.open if thinking.begun else (yield from scanner.accept(*tags))
+        tag = (
+            thinking.open
+            if thinking.begun
+            else (yield from scanner.accept(thinking.open, thinking.close))
+        )
         if tag == thinking.open:
             if not spec.continued:
                 yield from scanner.skip("\n")

@@ -2,12 +2,12 @@
 
 import json
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
 from cortexlite.ipc.jobs import Chat
 from cortexlite.worker.constraints.lark import Rules, either
+from cortexlite.worker.constraints.schema import Schema, map_inner
 from cortexlite.worker.output.scanner import Reading, Scanner
 from cortexlite.worker.toolcalls.argument_grammar import arguments_rule
 from cortexlite.worker.toolcalls.base import ReplySpec, ToolFormat
@@ -43,8 +43,11 @@ class Harmony(ToolFormat):
 
         endings = [self.calls_rule(rules, spec, "")] if spec.tools else []
         if not spec.must_call:
-            text = rules.text(without="<|end|>")
-            answer = rules.constraint(spec.constraint) if spec.constraint else text
+            answer = (
+                rules.constraint(spec.constraint)
+                if spec.constraint
+                else rules.text(without="<|end|>")
+            )
             endings.append(f"{rules.literal('<|channel|>final<|message|>')} {answer}")
         analysis = optional_message("analysis") if spec.may_reason else ""
         commentary = optional_message("commentary") if spec.tools else ""
@@ -60,9 +63,8 @@ class Harmony(ToolFormat):
         calls = []
         for tool in spec.tools:
             to = rules.literal(f" to=functions.{tool.name}")
-            arguments = arguments_rule(rules, tool)
             header = f"({to} {channel} | {channel} {to}) {either(map(rules.literal, kinds))}"
-            calls.append(f"{header} {arguments}")
+            calls.append(f"{header} {arguments_rule(rules, tool)}")
         return rules.rule(either(calls))
 
     def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
@@ -85,13 +87,9 @@ class Harmony(ToolFormat):
                 yield from scanner.stream_until("content", "<|end|>")
 
 
-def _defaults_as_strings(schema: Any) -> Any:
+def _defaults_as_strings(schema: Schema) -> Schema:
     """The template joins an enum's or a oneOf's default to a string, and fails on other types."""
-    if isinstance(schema, list):
-        return [_defaults_as_strings(inner) for inner in schema]
-    if not isinstance(schema, dict):
-        return schema
-    spelled = {key: _defaults_as_strings(inner) for key, inner in schema.items()}
+    spelled = map_inner(schema, _defaults_as_strings)
     listed = any(isinstance(schema.get(key), list) for key in ("enum", "oneOf"))
     if listed and not isinstance(schema.get("default", ""), str):
         spelled["default"] = json.dumps(schema["default"])

@@ -105,9 +105,8 @@ def with_tools_described(messages: list[Message], tools: list[Tool], how: str) -
         for t in tools
     )
     described = Message("system", f"You can call these functions:\n{listed}\n{how}")
-    if messages[0].role == "system":
-        return [*merge_same_role([messages[0], described]), *messages[1:]]
-    return [described, *messages]
+    at = 1 if messages[0].role == "system" else 0  # after any system prompt, and joined to it
+    return [*merge_same_role([*messages[:at], described]), *messages[at:]]
 
 
 def turn_starts(messages: list[Message]) -> list[int]:

@@ -1,5 +1,6 @@
-"""Formats that differ only in their markup. Patterns (see pattern.py) describe that, and the
-grammar, the parser and the writer all come from them.
+"""Formats that differ only in their markup.
+
+Patterns (see pattern.py) describe the markup. The grammar and the parser are derived from them.
 """
 
 import json
@@ -63,8 +64,14 @@ class MarkupFormat(ToolFormat):
     def __post_init__(self) -> None:
         self._head, _, self._tail = self.call.partition("$arguments")
         self.openers = (self.opener, self.first.strip()) if self.opener_optional else (self.opener,)
-        self.markers = (self.opener, self.first, self.call, self.between or "", self.closer)
-        self.markers += self.arguments.markers
+        self.markers = (
+            self.opener,
+            self.first,
+            self.call,
+            self.between or "",
+            self.closer,
+            *self.arguments.markers,
+        )
 
     def calls_rule(self, rules: Rules, spec: ReplySpec, opener: str) -> str:
         return self._calls(rules, spec, self.first if opener == self.opener else "")
@@ -161,19 +168,16 @@ class SectionedFormat(MarkupFormat):
     def read(self, scanner: Scanner, spec: ReplySpec) -> Reading[None]:
         thinking, (opening, closing) = spec.thinking, self.content
         in_content = spec.continued and not thinking
+        leads = [self.lead] if self.lead else []
         if not spec.continued and not (thinking and thinking.begun):
-            yield from self._skip_lead(scanner)
+            yield from scanner.accept(*leads)
         if thinking and (thinking.begun or (yield from scanner.accept(thinking.open))):
             ends = [self.opener] if spec.tools and thinking.begun and self.opener else []
             if (yield from scanner.stream_until("reasoning", thinking.close, *ends)) in ends:
                 yield from self._read_calls(scanner, spec, self.first)
-            yield from self._skip_lead(scanner)
+            yield from scanner.accept(*leads)
         if in_content or (yield from scanner.accept(opening)) or not spec.tools:
             yield from scanner.stream_until("content", closing)
-            yield from self._skip_lead(scanner)
+            yield from scanner.accept(*leads)
         if spec.tools:
             yield from self._read_calls(scanner, spec, f"·{self.opener}{self.first}")
-
-    def _skip_lead(self, scanner: Scanner) -> Reading[None]:
-        if self.lead:
-            yield from scanner.accept(self.lead)

@@ -42,7 +42,8 @@ class TaggedArguments:
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         if tool.grammar:
-            opening, closing = self._tags(rules, "input", {"type": "string"})
+            opening = self._opening_rule(rules, self.open, {"type": "string"}, key="input")
+            closing = pattern.text(self.close, key="input")
             return f"{opening} {rules.constraint(tool.grammar)} {rules.literal(closing)}"
         whole = flat_parameters(rules, tool)
         if whole["properties"]:
@@ -87,7 +88,8 @@ class TaggedArguments:
         self, rules: Rules, values: ValueRules, tool: Tool, key: str, given: Any, depth: int
     ) -> str:
         schema = _simplified(tool, given)
-        opening, end = self._tags(rules, key, schema)
+        opening = self._opening_rule(rules, self.open, schema, key=key)
+        end = pattern.text(self.close, key=key)
         kind = self._nested_kind(schema, depth)
         if kind == "object":
             value = self._members(rules, values, tool, schema, depth + 1)
@@ -104,12 +106,6 @@ class TaggedArguments:
             value = values.rule(schema)
         return f"{opening} {value} {rules.literal(end)}"
 
-    def _tags(self, rules: Rules, key: str, schema: Schema) -> tuple[str, str]:
-        """The opening tag as a rule, and the closing tag as text."""
-        return self._opening_rule(rules, self.open, schema, key=key), pattern.text(
-            self.close, key=key
-        )
-
     def _opening_rule(self, rules: Rules, tag: str, schema: Schema, **values: str) -> str:
         """The rule for `tag`, with the schema's `$type`. Any type will do if it has none."""
         own = self.types.get(kind, self.types.get("")) if (kind := _kind(schema)) else None
@@ -119,8 +115,8 @@ class TaggedArguments:
     def _nested_kind(self, schema: Schema, depth: int) -> str | None:
         """The type of an object or array that is written as nested tags, or None."""
         kind = _kind(schema)
-        inner = {"object": "properties", "array": "items"}.get(kind)
-        described = inner and schema.get(inner) and isinstance(schema[inner], dict)
+        inner = schema.get("properties" if kind == "object" else "items")
+        described = kind in ("object", "array") and inner and isinstance(inner, dict)
         return kind if self.nested and described and depth < _MAX_DEPTH else None
 
     def _read_members(
@@ -146,9 +142,9 @@ class TaggedArguments:
         scanner.emit("arguments", "}" if item is None else "]")
 
 
-def _kind(schema: Schema) -> str:
+def _kind(schema: Schema) -> str | None:
     """The schema's type, if it has just one."""
-    return kind if isinstance(kind := schema.get("type"), str) else ""
+    return kind if isinstance(kind := schema.get("type"), str) else None
 
 
 def _simplified(tool: Tool, given: Any) -> Schema:
