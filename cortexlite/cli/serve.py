@@ -102,7 +102,7 @@ def serve(
     from cortexlite.models.selection import Selection
     from cortexlite.pool.pool import Pool, PoolOptions
     from cortexlite.server import lifecycle
-    from cortexlite.server.access import Access
+    from cortexlite.server.http.access import Access
     from cortexlite.server.lifeline import Lifeline
     from cortexlite.server.logs import configure_logging
     from cortexlite.server.metrics import Metrics

@@ -12,9 +12,9 @@ from litestar.types import ASGIApp
 
 from cortexlite.ipc.errors import NotFound, WrongMethod
 from cortexlite.protocols.dialect import Dialect
-from cortexlite.server.access import Access
-from cortexlite.server.exchange import Exchange
-from cortexlite.server.gate import Gate
+from cortexlite.server.http.access import Access
+from cortexlite.server.http.exchange import Exchange
+from cortexlite.server.http.gate import Gate
 from cortexlite.server.openapi import describe_api
 from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
 from cortexlite.server.routes.table import Route

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 from cortexlite import __version__
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.model import Model
-from cortexlite.server.access import Access
+from cortexlite.server.http.access import Access
 from cortexlite.server.lifeline import Lifeline
 from cortexlite.server.service import Service
 
 if TYPE_CHECKING:
     import uvicorn
 
-    from cortexlite.server.gate import Gate
+    from cortexlite.server.http.gate import Gate
 
 log = logging.getLogger("cortexlite")
 
@@ -105,7 +105,7 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
     import uvicorn
 
     from cortexlite.server.app import create_app
-    from cortexlite.server.connections import TimedProtocol
+    from cortexlite.server.http.connections import TimedProtocol
 
     class Http(uvicorn.Server):
         @contextmanager

@@ -3,8 +3,8 @@
 from cortexlite.protocols.anthropic.failures import ANTHROPIC
 from cortexlite.protocols.anthropic.reply import AnthropicMessage, MessagesReply, TokenCount
 from cortexlite.protocols.anthropic.request import CountRequest, MessagesRequest
-from cortexlite.server.exchange import Exchange
-from cortexlite.server.relay import count_tokens, generate
+from cortexlite.server.http.exchange import Exchange
+from cortexlite.server.http.relay import count_tokens, generate
 from cortexlite.server.routes.table import Table
 
 table = Table(ANTHROPIC, "/messages")

@@ -27,8 +27,8 @@ from cortexlite.protocols.vllm import (
     TokenizeRequest,
     tokenized,
 )
-from cortexlite.server.exchange import Exchange, off_loop
-from cortexlite.server.relay import fold_job, generate
+from cortexlite.server.http.exchange import Exchange, off_loop
+from cortexlite.server.http.relay import fold_job, generate
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)

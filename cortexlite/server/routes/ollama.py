@@ -27,9 +27,9 @@ from cortexlite.protocols.ollama.request import (
     OldEmbedRequest,
     OllamaChatRequest,
 )
-from cortexlite.server.exchange import Exchange, off_loop
-from cortexlite.server.pull_relay import pull_model
-from cortexlite.server.relay import fold_job, generate
+from cortexlite.server.http.exchange import Exchange, off_loop
+from cortexlite.server.http.pull_relay import pull_model
+from cortexlite.server.http.relay import fold_job, generate
 from cortexlite.server.routes.table import Table
 
 table = Table(OLLAMA, "/api/")

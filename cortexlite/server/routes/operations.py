@@ -4,7 +4,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from cortexlite.ipc.errors import Unavailable
 from cortexlite.protocols.openai.failures import OPENAI
-from cortexlite.server.exchange import Exchange
+from cortexlite.server.http.exchange import Exchange
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)

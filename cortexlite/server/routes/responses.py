@@ -20,8 +20,8 @@ from cortexlite.protocols.openai.responses_reply import (
 )
 from cortexlite.protocols.openai.responses_request import Item, ResponseRequest
 from cortexlite.protocols.reply import Accumulator
-from cortexlite.server.exchange import Exchange, off_loop
-from cortexlite.server.relay import count_tokens, generate
+from cortexlite.server.http.exchange import Exchange, off_loop
+from cortexlite.server.http.relay import count_tokens, generate
 from cortexlite.server.response_store import ResponseStore, Stored, missing
 from cortexlite.server.routes.table import Table
 

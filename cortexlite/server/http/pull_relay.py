@@ -5,8 +5,8 @@ from collections.abc import Callable
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
-from cortexlite.server.exchange import Exchange
-from cortexlite.server.relay import kept_alive
+from cortexlite.server.http.exchange import Exchange
+from cortexlite.server.http.relay import kept_alive
 
 
 async def pull_model(

@@ -8,7 +8,7 @@ from typing import Any
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, Overloaded, TooLarge, TooSlow
-from cortexlite.server.exchange import Exchange, off_loop
+from cortexlite.server.http.exchange import Exchange, off_loop
 
 _GZIP_RATIO = 100  # beyond which unpacking is quick for what it makes
 

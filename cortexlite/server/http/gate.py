@@ -9,9 +9,9 @@ from typing import Any
 
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Unavailable
 from cortexlite.protocols.dialect import Dialect
-from cortexlite.server.access import Access
-from cortexlite.server.bodies import Bodies
-from cortexlite.server.exchange import Exchange
+from cortexlite.server.http.access import Access
+from cortexlite.server.http.bodies import Bodies
+from cortexlite.server.http.exchange import Exchange
 from cortexlite.server.logs import reason_of
 from cortexlite.server.service import Service
 

@@ -12,7 +12,7 @@ from cortexlite.ipc.jobs import Chat, Generate, Job, Tokenize
 from cortexlite.models.model import Model
 from cortexlite.protocols.chat_checks import check_schema_size
 from cortexlite.protocols.reply import Accumulator, Reply, size_of
-from cortexlite.server.exchange import Exchange, off_loop
+from cortexlite.server.http.exchange import Exchange, off_loop
 
 _T = TypeVar("_T")
 Keep = Callable[[Accumulator], Awaitable[None]]
