@@ -1,4 +1,4 @@
-"""The one path from a job to a client: folded into a body, or encoded as a stream."""
+"""Relays a job's events, or a pull's progress, to the client: as one body or as a stream."""
 
 import asyncio
 import time
@@ -10,6 +10,7 @@ from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Echo, Event, Started, Tokens
 from cortexlite.ipc.jobs import Chat, Generate, Job, Tokenize
 from cortexlite.models.model import Model
+from cortexlite.models.progress import Progress
 from cortexlite.protocols.chat_checks import check_schema_size
 from cortexlite.protocols.reply import Accumulator, Reply, size_of
 from cortexlite.server.http.exchange import Exchange, off_loop
@@ -97,6 +98,32 @@ def _take(events: list[Event], accumulator: Accumulator, streamed: Reply | None)
         accumulator.add(event)
         chunks += streamed.chunks(event) if streamed else ()
     return b"".join(chunks)
+
+
+async def pull_model(
+    exchange: Exchange, name: str, frame: Callable[[Progress], bytes] | None
+) -> Model | None:
+    """Fetch a model and serve it. With `frame`, stream the progress, and give None on a failure."""
+    service = exchange.service
+    if service.library.stale:
+        await service.models()
+    pull = service.pulls.start(service.library, name)
+    try:
+        if frame:
+            first = await anext(pull, None)  # a pull that cannot start gets a real error status
+            await exchange.start_stream()
+            await exchange.write(frame(first) if first else b"")
+        async for progress in kept_alive(exchange, pull) if frame else pull:
+            if frame:
+                await exchange.write(frame(progress))
+        return await service.offer(name)
+    except CortexliteError as error:
+        if exchange.status is None:
+            raise
+        await exchange.fail_stream(error, exchange.dialect.failure(error))
+        return None
+    finally:
+        pull.cancel()
 
 
 async def kept_alive(exchange: Exchange, source: AsyncIterator[_T]) -> AsyncIterator[_T]:

@@ -21,7 +21,7 @@ from cortexlite.protocols.cortex import (
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.reply import sse
 from cortexlite.server.http.exchange import Exchange
-from cortexlite.server.http.pull_relay import pull_model
+from cortexlite.server.http.relay import pull_model
 from cortexlite.server.routes.table import Table
 from cortexlite.server.service import Service
 

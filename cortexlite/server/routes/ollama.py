@@ -28,8 +28,7 @@ from cortexlite.protocols.ollama.request import (
     OllamaChatRequest,
 )
 from cortexlite.server.http.exchange import Exchange, off_loop
-from cortexlite.server.http.pull_relay import pull_model
-from cortexlite.server.http.relay import fold_job, generate
+from cortexlite.server.http.relay import fold_job, generate, pull_model
 from cortexlite.server.routes.table import Table
 
 table = Table(OLLAMA, "/api/")
