@@ -105,7 +105,7 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
     import uvicorn
 
     from cortexlite.server.app import create_app
-    from cortexlite.server.http.connections import TimedProtocol
+    from cortexlite.server.http.connections import HeaderTimeoutProtocol
 
     class Http(uvicorn.Server):
         @contextmanager
@@ -116,7 +116,7 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
     config = uvicorn.Config(
         gate,
         interface="asgi3",
-        http=TimedProtocol,
+        http=HeaderTimeoutProtocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -12,7 +12,7 @@ _NAME = re.compile(r"[\w./:\[\]-]{1,80}", re.ASCII)
 _BARE = re.compile(r"[\w./:-]+", re.ASCII)
 
 
-def reason_of(error: CortexliteError) -> str:
+def redacted_reason(error: CortexliteError) -> str:
     """Its message without what it may quote of a request: all after a colon, and all in quotes
     that is not shaped like the name of a field or a model."""
     if not isinstance(error, InvalidInput | NotFound):

@@ -31,7 +31,7 @@ _SCHEMA = (
     "CREATE INDEX items_by_parent ON items (parent)",
 )
 _DAY = 86400
-_LEAST_MIGRATED_DAYS = 30
+_MIN_MIGRATED_DAYS = 30
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 _EXPIRED_AT_ONCE = 1000
 
@@ -66,10 +66,10 @@ class ResponseStore:
 
     def put(self, response_id: str, stored: Stored) -> None:
         with self._open() as db:
-            room = max(limits.STORED_BYTES, _size(db))  # a migrated store may be larger
+            room = max(limits.STORED_BYTES, _used_bytes(db))  # a migrated store may be larger
             row = _insert(db, response_id, stored, self._expiry())
             _delete(db, "rowid <= ?", row - limits.STORED_RESPONSES)
-            while _size(db) > room:
+            while _used_bytes(db) > room:
                 if not _delete(db, "rowid = (SELECT min(rowid) FROM replies) AND rowid < ?", row):
                     break
 
@@ -79,9 +79,9 @@ class ResponseStore:
         with self._open() as db:
             query = "SELECT last, sum, body FROM replies WHERE id = ? AND expires > ?"
             row = db.execute(query, (response_id, time.time())).fetchone()
-            stored = row and _checked(db, *row, with_input=with_input)
+            stored = row and _verified(db, *row, with_input=with_input)
         if not row:
-            raise missing(response_id, param)
+            raise no_such_response(response_id, param)
         if not stored:
             raise DamagedStore(
                 f"The stored response {response_id} in {self.path} is damaged. {REPAIR}", param
@@ -92,7 +92,7 @@ class ResponseStore:
         with self._open() as db:
             if _delete(db, "id = ?", response_id):
                 return
-        raise missing(response_id)
+        raise no_such_response(response_id)
 
     def damage(self) -> str | None:
         """Read all of it, and say what is wrong."""
@@ -104,11 +104,11 @@ class ResponseStore:
                 bad, (version,) = 0, db.execute("PRAGMA user_version").fetchone()
                 if version == 1:
                     rows = db.execute("SELECT * FROM responses")
-                    bad = sum(not _from_format_1(*row[2:]) for row in rows)
+                    bad = sum(not _from_version_1(*row[2:]) for row in rows)
                 elif version == VERSION:
                     bodies = db.execute("SELECT last, sum, body FROM replies")
-                    bad = sum(not _checked(db, *row, with_input=False) for row in bodies)
-                    bad += sum(not _links(*row) for row in db.execute("SELECT * FROM items"))
+                    bad = sum(not _verified(db, *row, with_input=False) for row in bodies)
+                    bad += sum(not _hash_matches(*row) for row in db.execute("SELECT * FROM items"))
                 return f"{self.path} has {bad} damaged row{'s' * (bad > 1)}." if bad else None
         except DamagedStore:
             return f"{self.path} is damaged."
@@ -124,24 +124,24 @@ class ResponseStore:
                     old.execute("PRAGMA writable_schema = ON")
                 new.execute("BEGIN")
                 _create(new)
-                for response_id, stored, expires in self._survivors(old):
+                for response_id, stored, expires in self._intact_responses(old):
                     with suppress(sqlite3.IntegrityError):
                         count += bool(_insert(new, response_id, stored, expires))
             kept = set_aside(self.path)
             commit(draft, self.path)
         return kept, count
 
-    def _survivors(self, db: sqlite3.Connection) -> Iterator[tuple[str, Stored, float]]:
+    def _intact_responses(self, db: sqlite3.Connection) -> Iterator[tuple[str, Stored, float]]:
         for row in _readable_rows(db, "replies"):
             with suppress(sqlite3.Error):
-                if stored := _checked(db, *row[2:], with_input=True):
+                if stored := _verified(db, *row[2:], with_input=True):
                     yield row[0], stored, row[1]
         for response_id, _, body, items in _readable_rows(db, "responses"):
-            if stored := _from_format_1(body, items):
-                yield response_id, stored, self._expiry(_LEAST_MIGRATED_DAYS)
+            if stored := _from_version_1(body, items):
+                yield response_id, stored, self._expiry(_MIN_MIGRATED_DAYS)
 
-    def _expiry(self, least_days: float = 0) -> float:
-        return time.time() + max(self._keep_days, least_days) * _DAY
+    def _expiry(self, min_days: float = 0) -> float:
+        return time.time() + max(self._keep_days, min_days) * _DAY
 
     @contextmanager
     def _open(self, *, changing: bool = True) -> Iterator[sqlite3.Connection]:
@@ -181,9 +181,9 @@ class ResponseStore:
         _create(db)
         if version == 1:
             # It recorded no lifetimes, so each starts now.
-            expires = self._expiry(_LEAST_MIGRATED_DAYS)
+            expires = self._expiry(_MIN_MIGRATED_DAYS)
             for response_id, _, body, items in db.execute("SELECT * FROM responses ORDER BY rowid"):
-                stored = _from_format_1(body, items)
+                stored = _from_version_1(body, items)
                 row = _insert(db, response_id, stored or Stored(b"%a" % [body, items], []), expires)
                 if not stored:
                     db.execute("UPDATE replies SET sum = NULL WHERE rowid = ?", (row,))
@@ -196,7 +196,7 @@ class ResponseStore:
                 db.execute("VACUUM")
 
 
-def missing(response_id: str, param: str | None = None) -> NotFound:
+def no_such_response(response_id: str, param: str | None = None) -> NotFound:
     code = "previous_response_not_found" if param == "previous_response_id" else None
     return NotFound(f"There is no stored response {response_id[:100]!r}.", param, code)
 
@@ -210,7 +210,7 @@ def _create(db: sqlite3.Connection) -> None:
         db.execute(statement)
 
 
-def _from_format_1(body: bytes, items: bytes) -> Stored | None:
+def _from_version_1(body: bytes, items: bytes) -> Stored | None:
     with suppress(msgspec.DecodeError, UnicodeDecodeError, TypeError):
         msgspec.json.decode(body)
         return Stored(body, list(map(bytes, msgspec.json.decode(items, type=list[msgspec.Raw]))))
@@ -221,7 +221,7 @@ def _hash(parent: bytes, item: bytes) -> bytes:
     return hashlib.sha256(parent + item).digest()
 
 
-def _links(own: object, parent: object, item: object) -> bool:
+def _hash_matches(own: object, parent: object, item: object) -> bool:
     return isinstance(parent, bytes) and isinstance(item, bytes) and own == _hash(parent, item)
 
 
@@ -235,7 +235,7 @@ def _insert(db: sqlite3.Connection, response_id: str, stored: Stored, expires: f
     return db.execute("INSERT INTO replies VALUES (?, ?, ?, ?, ?)", row).lastrowid or 0
 
 
-def _checked(
+def _verified(
     db: sqlite3.Connection, last: bytes, checksum: int, body: bytes, *, with_input: bool
 ) -> Stored | None:
     if not isinstance(body, bytes) or zlib.crc32(body) != checksum:
@@ -243,7 +243,7 @@ def _checked(
     items = []
     while with_input and last != b"":
         link = db.execute("SELECT * FROM items WHERE hash = ?", (last,)).fetchone()
-        if not link or not _links(*link):
+        if not link or not _hash_matches(*link):
             return None
         _, last, item = link
         items.append(item)
@@ -266,7 +266,7 @@ def _delete(db: sqlite3.Connection, condition: str, value: object) -> int:
     return len(rows)
 
 
-def _size(db: sqlite3.Connection) -> int:
+def _used_bytes(db: sqlite3.Connection) -> int:
     (size,) = db.execute(
         "SELECT (page_count - freelist_count) * page_size "
         "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"

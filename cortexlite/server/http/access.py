@@ -20,7 +20,7 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def is_loopback(name: str) -> bool:
+def _is_loopback(name: str) -> bool:
     address = _address(name)
     return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
 
@@ -39,7 +39,7 @@ class Access:
     origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if not (is_loopback(self.bind) or self.api_key or self.keyless):
+        if not (_is_loopback(self.bind) or self.api_key or self.keyless):
             raise InvalidInput(
                 f"{self.bind} can be reached from other machines. Set --api-key, or say "
                 "--no-api-key if anyone there may use and manage the models."
@@ -48,9 +48,9 @@ class Access:
     def check_host(self, host: str) -> None:
         name = _host_name(host)
         # Rebinding needs a name, so a server on the network may be called by any address.
-        by_address = _address(name) and not is_loopback(self.bind)
+        by_address = _address(name) and not _is_loopback(self.bind)
         allowed = {self.bind.lower(), *map(_host_name, self.hosts)} - {""}
-        if not (is_loopback(name) or by_address or name in allowed or "*" in self.hosts):
+        if not (_is_loopback(name) or by_address or name in allowed or "*" in self.hosts):
             raise Forbidden(f"The host {host[:100]!r} is not allowed. Add it with --allow-host.")
 
     def check_origin(self, origin: str, host: str) -> None:
@@ -62,7 +62,7 @@ class Access:
         if not (
             scheme in _APP_SCHEMES
             or listed
-            or (web and (own_page or is_loopback(_host_name(rest))))
+            or (web and (own_page or _is_loopback(_host_name(rest))))
         ):
             raise Forbidden(
                 f"The origin {origin[:100]!r} is not allowed. Add it with --allow-origin."

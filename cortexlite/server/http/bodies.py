@@ -13,7 +13,7 @@ from cortexlite.server.http.exchange import Exchange, off_loop
 _GZIP_RATIO = 100  # beyond which unpacking is quick for what it makes
 
 
-class Bodies:
+class BodyReader:
     def __init__(self) -> None:
         self._receiving = 0
 

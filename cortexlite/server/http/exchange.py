@@ -40,8 +40,8 @@ class Exchange:
         self.id = given if _PLAIN_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         self.started = time.monotonic()
         self.body = b""
-        self.size = 0  # of the body
-        self.asked = ""  # the model that the request names, which need not exist
+        self.request_size = 0  # of the body
+        self.requested_model = ""  # the model that the request names, which need not exist
         self.failure: CortexliteError | None = None
         self.reply_headers = {"x-request-id": self.id, "x-content-type-options": "nosniff"}
         self.reply_headers[dialect.id_header] = self.id
@@ -52,9 +52,9 @@ class Exchange:
         self._send = send
 
     async def read(self, kind: type[_T]) -> _T:
-        body, self.body, self.size = self.body, b"", len(self.body)
-        request: _T = await off_loop(self.size, decode, body, kind)
-        self.asked = str(getattr(request, "model", None) or "")[:200]
+        body, self.body, self.request_size = self.body, b"", len(self.body)
+        request: _T = await off_loop(self.request_size, decode, body, kind)
+        self.requested_model = str(getattr(request, "model", None) or "")[:200]
         return request
 
     async def send(self, message: Any) -> None:

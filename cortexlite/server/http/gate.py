@@ -10,9 +10,9 @@ from typing import Any
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Unavailable
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.http.access import Access
-from cortexlite.server.http.bodies import Bodies
+from cortexlite.server.http.bodies import BodyReader
 from cortexlite.server.http.exchange import Exchange
-from cortexlite.server.logs import reason_of
+from cortexlite.server.logs import redacted_reason
 from cortexlite.server.service import Service
 
 log = logging.getLogger("cortexlite")
@@ -38,7 +38,7 @@ class Gate:
         self._dialect_of = dialect_of
         self._keyless = public | set(_HEALTH)
         self._active = 0
-        self._bodies = Bodies()
+        self._bodies = BodyReader()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         exchange = Exchange(self._service, self._dialect_of(scope["path"]), scope, send)
@@ -105,7 +105,7 @@ class Gate:
             "status": status,
             "ms": round(1000 * (time.monotonic() - exchange.started)),
         }
-        if model := exchange.model or exchange.asked:
+        if model := exchange.model or exchange.requested_model:
             fields["model"] = model
         if exchange.model:
             self._service.metrics.count_request(exchange.model, status, exchange.accumulator)
@@ -117,7 +117,7 @@ class Gate:
                 rates = (round(rate, 1) for rate in accumulator.rates)
                 fields["prompt_per_second"], fields["completion_per_second"] = rates
         if exchange.failure:
-            fields["reason"] = reason_of(exchange.failure)
+            fields["reason"] = redacted_reason(exchange.failure)
         routine = status == 200 and scope["method"] == "GET" and "x-poll" in exchange.headers
         log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})
 

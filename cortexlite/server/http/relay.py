@@ -19,14 +19,14 @@ _T = TypeVar("_T")
 Keep = Callable[[Accumulator], Awaitable[None]]
 
 
-async def fold_job(
+async def run_job(
     exchange: Exchange, model: Model, job: Job, keep_alive: float | None = None
 ) -> Accumulator:
     return await _relay(exchange, model, job, None, keep_alive)
 
 
 async def count_tokens(exchange: Exchange, model: Model, chat: Chat) -> int:
-    (tokens,) = (await fold_job(exchange, model, Tokenize(chat))).others
+    (tokens,) = (await run_job(exchange, model, Tokenize(chat))).others
     assert isinstance(tokens, Tokens)
     return len(tokens.ids)
 
@@ -66,7 +66,7 @@ async def _relay(
     exchange.model = model.name
     service = exchange.service
     # No header goes out before the worker accepts, so a bad prompt is a real 400 in a stream too.
-    async with service.pool.run(model, job, keep_alive, exchange.size) as batches:
+    async with service.pool.run(model, job, keep_alive, exchange.request_size) as batches:
         choices = job.choices if isinstance(job, Generate) else 1
         accumulator = exchange.accumulator = Accumulator(
             batches.prompt_tokens, choices, keep_text=streamed is None
@@ -76,7 +76,7 @@ async def _relay(
             await exchange.start_stream()
             await exchange.write(b"".join(streamed.opening(accumulator)))
         timed = not isinstance(job, Generate)
-        async for events in kept_alive(exchange, batches) if streamed else batches:
+        async for events in _with_keep_alives(exchange, batches) if streamed else batches:
             if not timed and not all(isinstance(event, Started) for event in events):
                 timed = True
                 service.metrics.first_token.labels(model.name).observe(
@@ -113,7 +113,7 @@ async def pull_model(
             first = await anext(pull, None)  # a pull that cannot start gets a real error status
             await exchange.start_stream()
             await exchange.write(frame(first) if first else b"")
-        async for progress in kept_alive(exchange, pull) if frame else pull:
+        async for progress in _with_keep_alives(exchange, pull) if frame else pull:
             if frame:
                 await exchange.write(frame(progress))
         return await service.offer(name)
@@ -126,7 +126,7 @@ async def pull_model(
         pull.cancel()
 
 
-async def kept_alive(exchange: Exchange, source: AsyncIterator[_T]) -> AsyncIterator[_T]:
+async def _with_keep_alives(exchange: Exchange, source: AsyncIterator[_T]) -> AsyncIterator[_T]:
     """The source's items, with a sign of life sent to the client during each long wait."""
     while True:
         try:

@@ -28,7 +28,7 @@ from cortexlite.protocols.vllm import (
     tokenized,
 )
 from cortexlite.server.http.exchange import Exchange, off_loop
-from cortexlite.server.http.relay import fold_job, generate
+from cortexlite.server.http.relay import generate, run_job
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)
@@ -59,8 +59,8 @@ async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> Embedding
     foreign = exchange.service.tiktoken.get(model.entry.tiktoken or "")
     if model.entry.tiktoken and not foreign:
         raise Unavailable(f"The tiktoken encoding '{model.entry.tiktoken}' could not be loaded.")
-    job = await off_loop(exchange.size, request.to_job, foreign)
-    accumulator = await fold_job(exchange, model, job)
+    job = await off_loop(exchange.request_size, request.to_job, foreign)
+    accumulator = await run_job(exchange, model, job)
     return await off_loop(accumulator.size, embedding_list, request, model.name, accumulator)
 
 
@@ -69,7 +69,7 @@ async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> Embedding
 async def rerank(exchange: Exchange, request: RerankRequest) -> Ranking:
     """Order documents by how well they answer a query."""
     model = await exchange.service.model(request.model, "rerank")
-    return ranking(request, model.name, await fold_job(exchange, model, request.to_job()))
+    return ranking(request, model.name, await run_job(exchange, model, request.to_job()))
 
 
 @table.route("POST", "/v2/rerank", body=RerankRequest, reply=Ranking)
@@ -102,7 +102,7 @@ async def props(exchange: Exchange, model: str | None) -> Properties:
 async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Tokenized:
     """List the token ids of a text or a conversation."""
     model = await exchange.service.named_or_only(request.model)
-    (tokens,) = (await fold_job(exchange, model, request.to_job())).others
+    (tokens,) = (await run_job(exchange, model, request.to_job())).others
     assert isinstance(tokens, Tokens)
     return tokenized(request, tokens, exchange.service.pool.context_of(model))
 
@@ -111,7 +111,7 @@ async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Tokenized:
 async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Detokenized:
     """Turn token ids into text."""
     model = await exchange.service.named_or_only(request.model)
-    (text,) = (await fold_job(exchange, model, Detokenize(request.tokens))).others
+    (text,) = (await run_job(exchange, model, Detokenize(request.tokens))).others
     assert isinstance(text, Text)
     return Detokenized(text.text, text.text)
 

@@ -28,7 +28,7 @@ from cortexlite.protocols.ollama.request import (
     OllamaChatRequest,
 )
 from cortexlite.server.http.exchange import Exchange, off_loop
-from cortexlite.server.http.relay import fold_job, generate, pull_model
+from cortexlite.server.http.relay import generate, pull_model, run_job
 from cortexlite.server.routes.table import Table
 
 table = Table(OLLAMA, "/api/")
@@ -67,7 +67,7 @@ async def embed(exchange: Exchange, request: EmbedRequest) -> Embedded:
     if not request.input:
         await _load_or_unload(exchange, request)
         return Embedded(request.model, [])
-    accumulator = await fold_job(exchange, model, request.to_job(), request.idle_seconds)
+    accumulator = await run_job(exchange, model, request.to_job(), request.idle_seconds)
     return await off_loop(accumulator.size, embedded, request.model, accumulator)
 
 

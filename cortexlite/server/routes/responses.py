@@ -22,7 +22,7 @@ from cortexlite.protocols.openai.responses_request import Item, ResponseRequest
 from cortexlite.protocols.reply import Accumulator
 from cortexlite.server.http.exchange import Exchange, off_loop
 from cortexlite.server.http.relay import count_tokens, generate
-from cortexlite.server.response_store import ResponseStore, Stored, missing
+from cortexlite.server.response_store import ResponseStore, Stored, no_such_response
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)
@@ -44,13 +44,13 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
         raise InvalidInput("'store' is true, and this server runs with --no-store.", "store")
     model = await exchange.service.model(request.model, "generation")
     items = await _conversation(exchange, request)
-    job = await off_loop(exchange.size, request.to_job, items)
+    job = await off_loop(exchange.request_size, request.to_job, items)
     reply = ResponseReply(
         request, model.name, store=store is not None and request.store is not False
     )
 
     if store and reply.response.store:
-        await _in_store(store.check, reply.response.id)
+        await _on_store_thread(store.check, reply.response.id)
 
     def put(store: ResponseStore, accumulator: Accumulator) -> None:
         stored = Stored(
@@ -60,7 +60,7 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
 
     async def keep(accumulator: Accumulator) -> None:
         if store and reply.response.store:
-            await _in_store(put, store, accumulator)
+            await _on_store_thread(put, store, accumulator)
 
     await generate(exchange, model, job, reply, stream=request.stream, keep=keep)
 
@@ -80,25 +80,25 @@ async def get_response(exchange: Exchange, id: str, stream: str | None) -> Raw:
         raise NotFound(f"There is no route for {id.partition('/')[2][:50]!r} of a response.")
     if stream not in (None, "false"):
         raise InvalidInput("A stored response cannot be streamed again.", "stream")
-    return Raw((await _in_store(_get, exchange.service.responses, id, None)).body)
+    return Raw((await _on_store_thread(_get, exchange.service.responses, id, None)).body)
 
 
 @table.route("DELETE", "/v1/responses/{id}", reply=DeletedResponse)
 async def delete_response(exchange: Exchange, id: str) -> DeletedResponse:
     """Delete a stored response."""
     if exchange.service.responses is None:
-        raise missing(id)
-    await _in_store(exchange.service.responses.delete, id)
+        raise no_such_response(id)
+    await _on_store_thread(exchange.service.responses.delete, id)
     return DeletedResponse(id)
 
 
-async def _in_store(action: Callable[..., _T], *arguments: object) -> _T:
+async def _on_store_thread(action: Callable[..., _T], *arguments: object) -> _T:
     return await asyncio.get_running_loop().run_in_executor(_STORE_THREAD, action, *arguments)
 
 
 def _get(store: ResponseStore | None, response_id: str, param: str | None) -> Stored:
     if store is None:
-        raise missing(response_id, param)
+        raise no_such_response(response_id, param)
     return store.get(response_id, param, with_input=param == "previous_response_id")
 
 
@@ -109,10 +109,10 @@ async def _conversation(exchange: Exchange, request: ResponseRequest) -> list[It
 
     async def spend(size: int) -> None:
         nonlocal room
-        exchange.size += size
-        if exchange.size > room and await exchange.service.sees():
+        exchange.request_size += size
+        if exchange.request_size > room and await exchange.service.sees():
             room = limits.IMAGE_BODY_BYTES
-        if exchange.size > room or len(items) >= limits.MESSAGES:
+        if exchange.request_size > room or len(items) >= limits.MESSAGES:
             raise InvalidInput(
                 f"With what it refers to, 'input' has more than {room} bytes "
                 f"or {limits.MESSAGES} items.",
@@ -120,7 +120,7 @@ async def _conversation(exchange: Exchange, request: ResponseRequest) -> list[It
             )
 
     if request.previous_response_id is not None:
-        previous = await _in_store(
+        previous = await _on_store_thread(
             _get, store, request.previous_response_id, "previous_response_id"
         )
         await spend(size := sum(map(len, previous.input)))
@@ -132,7 +132,9 @@ async def _conversation(exchange: Exchange, request: ResponseRequest) -> list[It
         size = 0
         if item.kind == "item_reference":
             if item.id not in referenced:
-                stored = await _in_store(_get, store, response_of_item(item.id or ""), "input")
+                stored = await _on_store_thread(
+                    _get, store, response_of_item(item.id or ""), "input"
+                )
                 referenced |= {
                     one.id: (one, len(msgspec.json.encode(one))) for one in _output(stored)
                 }

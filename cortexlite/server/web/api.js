@@ -14,27 +14,27 @@ export const key = () => secrets.apiKey;
 const away = () => Object.assign(new Error("The server went away."), { away: true });
 
 /** A failure of the connection, and not of the request or by the user's wish, is `away`. */
-const connected = (promise) => promise.catch((error) => Promise.reject(error.name === "AbortError" ? error : away()));
+const overNetwork = (promise) => promise.catch((error) => Promise.reject(error.name === "AbortError" ? error : away()));
 
 async function request(path, body, signal) {
   const headers = { "content-type": "application/json", ...(!body && { "x-poll": "1" }) };
   if (key()) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key()))}`;
   const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
-  const reply = await connected(fetch(path, options));
+  const reply = await overNetwork(fetch(path, options));
   if (!reply.ok) {
-    const { error } = await connected(reply.json()); // a proxy's own page is no JSON
+    const { error } = await overNetwork(reply.json()); // a proxy's own page is no JSON
     throw Object.assign(new Error(error.message), { status: reply.status, code: error.code });
   }
   return reply;
 }
 
-export const call = async (path, body, signal) => connected((await request(path, body, signal)).json());
+export const call = async (path, body, signal) => overNetwork((await request(path, body, signal)).json());
 
 export async function* events(path, body, signal) {
   const reply = await request(path, body, signal);
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
-  for (let part; !(part = await connected(reader.read())).done; ) {
+  for (let part; !(part = await overNetwork(reader.read())).done; ) {
     const lines = (pending + part.value).split("\n");
     pending = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {

@@ -1,7 +1,7 @@
 // The models, the catalog and the pulls. They follow the server, whoever changes them.
 
 import { call } from "./api.js";
-import { askForKey, byId, element, reported } from "./page.js";
+import { askForKey, byId, element, showingErrors } from "./page.js";
 
 const POLL_MS = 1500;
 const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Math.ceil(bytes / 1e6)} MB`);
@@ -45,7 +45,7 @@ function draw(cards, { catalog, catalog_problem, pulls }) {
   const running = pulls.filter((pull) => !pull.model);
   sync(byId("models"), models.map(modelRow));
   sync(byId("pulls"), running.map(pullRow));
-  sync(byId("catalog"), catalog.filter((offer) => !running.some((pull) => pull.id === offer.id)).map(offerRow));
+  sync(byId("catalog"), catalog.filter((offer) => !running.some((pull) => pull.id === offer.id)).map(catalogRow));
   byId("catalog-problem").textContent = catalog_problem ? `The last good catalog is in use. ${catalog_problem}` : "";
   if (byId("welcome").hidden !== chats.length > 0) {
     byId("welcome").hidden = chats.length > 0;
@@ -73,7 +73,7 @@ function sync(parent, children) {
 }
 
 function row(name, facts, verb, action, ...more) {
-  const onclick = reported(async () => {
+  const onclick = showingErrors(async () => {
     try {
       await action();
     } finally {
@@ -95,7 +95,7 @@ function modelRow({ id, loaded, capabilities, worker, ...model }) {
   return Object.assign(made, { className: loaded ? "loaded" : "" });
 }
 
-function offerRow({ id, description, download_size }) {
+function catalogRow({ id, description, download_size }) {
   return row(id, [description, download_size && `about ${size(download_size)}`], "Pull", () => pull(id));
 }
 
@@ -125,7 +125,7 @@ picker.addEventListener("change", () => {
   wanted = picker.value;
   showAttach();
 });
-byId("pull").onsubmit = reported(async ({ target: form }) => {
+byId("pull").onsubmit = showingErrors(async ({ target: form }) => {
   const model = form.model.value.trim();
   await pull(model);
   if (form.model.value.trim() === model) form.reset();

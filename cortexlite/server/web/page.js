@@ -19,7 +19,7 @@ export function askForKey() {
 }
 
 /** An event handler whose failure is shown on the page. */
-export const reported = (action) => async (event) => {
+export const showingErrors = (action) => async (event) => {
   event?.preventDefault();
   byId("problem").textContent = "";
   try {
@@ -32,7 +32,7 @@ export const reported = (action) => async (event) => {
 
 /** Run `load` now, and again whenever a key is entered. */
 export function start(load) {
-  byId("unlock").onsubmit = reported(async () => {
+  byId("unlock").onsubmit = showingErrors(async () => {
     const given = byId("key").value.trim();
     const unseen = given.match(/[\p{C}\p{Z}]/u)?.[0];
     try {
@@ -48,5 +48,5 @@ export function start(load) {
     byId("unlock").hidden = true;
     byId("message")?.focus();
   });
-  reported(load)();
+  showingErrors(load)();
 }

@@ -1,10 +1,10 @@
 // The conversation: builds a request from the form, and streams its choices side by side.
 
 import { events, key, storage } from "./api.js";
-import { keep, recall } from "./kept.js";
+import { load, save } from "./database.js";
 import { chosenModel, showModels, wantedModel, wantModel } from "./models.js";
-import { byId, reported, start } from "./page.js";
-import { attached, setAttached } from "./pictures.js";
+import { byId, showingErrors, start } from "./page.js";
+import { attached, setAttached } from "./images.js";
 import { asCurl, asPython } from "./snippets.js";
 import { Turn } from "./turn.js";
 
@@ -29,10 +29,10 @@ function settings() {
 function request(earlier, turn) {
   const { system, ...body } = turn.settings;
   const opening = system ? [{ role: "system", content: system }] : [];
-  return { ...body, messages: [...opening, ...earlier.flatMap((other) => other.messages), turn.asking] };
+  return { ...body, messages: [...opening, ...earlier.flatMap((other) => other.messages), turn.userMessage] };
 }
 
-const retry = reported(() => {
+const retry = showingErrors(() => {
   if (running || !form.reportValidity()) return;
   const { question, images, view } = turns.pop();
   view.remove();
@@ -105,12 +105,12 @@ async function follow(turn, chunks) {
 function changed() {
   byId("send").textContent = running ? "Stop" : "Send";
   for (const turn of turns) for (const { picker } of turn.choices) picker.disabled = turn !== turns.at(-1);
-  keep("turns", turns.map((turn) => turn.record));
-  keepForm();
+  save("turns", turns.map((turn) => turn.record));
+  saveForm();
 }
 
 /** In localStorage, which is written at once, so that the last keystroke before a reload is kept. */
-function keepForm() {
+function saveForm() {
   const values = fields.map((field) => [field.name, field.type === "checkbox" ? field.checked : field.value]);
   local.form1 = JSON.stringify({ values, model: wantedModel(), draft: message.value });
 }
@@ -120,15 +120,15 @@ async function restore() {
   for (const [name, value] of values) if (form[name]) form[name][typeof value === "boolean" ? "checked" : "value"] = value;
   message.value ||= draft;
   wantModel(model);
-  turns = ((await recall("turns")) ?? []).map((record) => Turn.from(record, retry));
+  turns = ((await load("turns")) ?? []).map((record) => Turn.from(record, retry));
   log.append(...turns.map((turn) => turn.view));
-  setAttached((await recall("attached")) ?? []);
+  setAttached((await load("attached")) ?? []);
   changed();
   log.scrollTop = log.scrollHeight;
 }
 
 /** Copy the request that is running, or that Send would make, or else the last one. */
-const copier = (format) => reported(async () => {
+const copyHandler = (format) => showingErrors(async () => {
   if (!form.reportValidity()) return;
   const body = !running && (message.value || attached.length || !turns.length)
     ? request(turns, new Turn(message.value || "Hello", attached, settings()))
@@ -141,13 +141,13 @@ const copier = (format) => reported(async () => {
 });
 
 await restore();
-byId("curl").onclick = copier(asCurl);
-byId("python").onclick = copier(asPython);
-byId("composer").onsubmit = reported(() => {
+byId("curl").onclick = copyHandler(asCurl);
+byId("python").onclick = copyHandler(asPython);
+byId("composer").onsubmit = showingErrors(() => {
   if (!running) return send();
   if (performance.now() - sentAt > DOUBLE_CLICK_MS) running.abort();
 });
-byId("clear").onclick = reported(() => {
+byId("clear").onclick = showingErrors(() => {
   running?.abort();
   turns = [];
   log.replaceChildren();
@@ -161,8 +161,8 @@ message.onkeydown = (event) => {
   }
 };
 log.onchange = changed;
-byId("attached").onchange = () => keep("attached", attached);
-for (const kind of ["input", "change"]) addEventListener(kind, keepForm);
+byId("attached").onchange = () => save("attached", attached);
+for (const kind of ["input", "change"]) addEventListener(kind, saveForm);
 addEventListener("beforeunload", () => void (running && changed()));
 addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
 start(showModels);

@@ -10,7 +10,7 @@ function describe(schema, schemas) {
   const joined = (parts) => parts.flatMap((part, index) => (index ? [" or ", ...part] : part));
   if (schema.$ref) {
     const name = schema.$ref.split("/").pop();
-    return [unfolding([name], () => fields(schemas[name], schemas))];
+    return [lazyDetails([name], () => fields(schemas[name], schemas))];
   }
   if (schema.anyOf) return joined(schema.anyOf.filter((other) => other.type !== "null").map(inner));
   if (schema.enum) return joined(schema.enum.map((value) => [element("code", {}, JSON.stringify(value))]));
@@ -39,7 +39,7 @@ function fields(schema, schemas) {
 }
 
 /** A <details> whose content is made when it is first opened. */
-function unfolding(summary, content) {
+function lazyDetails(summary, content) {
   const details = element("details", {}, element("summary", {}, ...summary));
   details.addEventListener("toggle", () => details.append(...content()), { once: true });
   return details;
@@ -52,7 +52,7 @@ function route(method, path, { summary, parameters, requestBody, responses }, sc
     return named ? [element("h2", {}, title), ...fields(named, schemas)] : [];
   };
   const heading = [element("b", {}, method.toUpperCase()), element("code", {}, path), element("small", {}, summary)];
-  return unfolding(heading, () => [
+  return lazyDetails(heading, () => [
     ...parameters.map((given) => element("p", {}, element("code", {}, given.name), ` in the ${given.in}`)),
     ...section("Request", requestBody),
     ...section("Reply", responses[200]),

@@ -2,7 +2,7 @@
 
 import { Choice } from "./choice.js";
 import { element } from "./page.js";
-import { picture } from "./pictures.js";
+import { thumbnail } from "./images.js";
 
 let count = 0;
 
@@ -21,7 +21,7 @@ export class Turn {
     this.view = element(
       "section",
       {},
-      element("div", { className: "pictures" }, ...images.map(picture)),
+      element("div", { className: "images" }, ...images.map(thumbnail)),
       element("p", { className: "question" }, question),
       element("div", { className: "choices" }, ...this.choices.map((choice) => choice.card)),
       element("p", { className: "row note" }, this.#note, this.#retry),
@@ -46,7 +46,7 @@ export class Turn {
     return { question, images, settings, state, picked, chunks, speed: this.speed.textContent, note: this.#note.textContent };
   }
 
-  get asking() {
+  get userMessage() {
     const parts = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
     return { role: "user", content: parts.length ? [...parts, { type: "text", text: this.question }] : this.question };
   }
@@ -54,7 +54,7 @@ export class Turn {
   /** What later requests carry of it. A turn that failed, or has no reply, is left out. */
   get messages() {
     const { text } = this.choices.find((choice) => choice.picker.checked);
-    return text && this.state !== "failed" ? [this.asking, { role: "assistant", content: text }] : [];
+    return text && this.state !== "failed" ? [this.userMessage, { role: "assistant", content: text }] : [];
   }
 
   mark(state, note = "") {

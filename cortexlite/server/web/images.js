@@ -1,14 +1,14 @@
 // Images for the next message: picked, pasted or dropped.
 
-import { byId, element, reported } from "./page.js";
+import { byId, element, showingErrors } from "./page.js";
 
-export const picture = (url) => element("img", { src: url, alt: "An attached image" });
+export const thumbnail = (url) => element("img", { src: url, alt: "An attached image" });
 export let attached = [];
 
 export function setAttached(urls) {
   attached = urls;
   const remove = (index) => () => setAttached(attached.toSpliced(index, 1));
-  const buttons = urls.map((url, index) => element("button", { ariaLabel: "Remove the image", title: "Remove", onclick: remove(index) }, picture(url)));
+  const buttons = urls.map((url, index) => element("button", { ariaLabel: "Remove the image", title: "Remove", onclick: remove(index) }, thumbnail(url)));
   byId("attached").replaceChildren(...buttons);
   byId("attached").dispatchEvent(new Event("change", { bubbles: true }));
 }
@@ -27,7 +27,7 @@ async function attach(files) {
   setAttached([...attached, ...urls]);
 }
 
-const take = (files, event) => files.length && reported(() => attach([...files]))(event);
+const take = (files, event) => files.length && showingErrors(() => attach([...files]))(event);
 byId("attach").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
   take(target.files);

@@ -15,9 +15,9 @@ async function open() {
 
 const database = await open().catch(() => null); // a browser may refuse storage
 
-export const recall = async (name) => database && settled(database.transaction("page").objectStore("page").get(name));
+export const load = async (name) => database && settled(database.transaction("page").objectStore("page").get(name));
 
-export function keep(name, value) {
+export function save(name, value) {
   const writing = database?.transaction("page", "readwrite");
   writing?.objectStore("page").put(value, name);
   writing?.commit(); // now, since the page may be closing
