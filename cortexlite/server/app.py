@@ -1,6 +1,9 @@
-"""Builds the Litestar app from the route tables and the web page's files."""
+"""Builds the Litestar app from the routes and the web page's files, and puts the gate before it.
 
-from functools import cache
+Litestar matches paths and serves the files. The API's bodies, streams and errors go through
+`http/`, because each dialect has its own. `routes/__init__.py` says how to add a route.
+"""
+
 from importlib.resources import files
 from typing import Any, NoReturn
 
@@ -11,24 +14,13 @@ from litestar.response import Redirect
 from litestar.types import ASGIApp
 
 from cortexlite.ipc.errors import NotFound, WrongMethod
-from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.http.access import Access
 from cortexlite.server.http.exchange import Exchange
 from cortexlite.server.http.gate import Gate
 from cortexlite.server.openapi import describe_api
-from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
+from cortexlite.server.routes import ROUTES, dialect_of
 from cortexlite.server.routes.table import Route
 from cortexlite.server.service import Service
-
-_TABLES = [
-    inference.table,
-    responses.table,
-    anthropic.table,
-    ollama.table,
-    models.table,
-    operations.table,
-]
-ROUTES = [route for table in _TABLES for route in table]
 
 _PAGES = {"index.html": "/", "reference.html": "/docs"}
 _MEDIA_TYPES = {
@@ -49,7 +41,7 @@ _PAGE_HEADERS = {
 class _App(Litestar):
     @staticmethod
     def _get_default_plugins(plugins: list[Any]) -> list[Any]:
-        """None is used, and Litestar would import Pydantic for one wherever that is installed."""
+        """Add no default plugins. We use none, and one imports Pydantic if it is installed."""
         return plugins
 
 
@@ -59,37 +51,31 @@ def create_app(service: Service, access: Access) -> Gate:
         for file in (files("cortexlite.server") / "web").iterdir()
         if file.name.rpartition(".")[2] in _MEDIA_TYPES
     }
-    handlers = [
+    file_handlers = [
         _file_handler(path, file.name, file.read_bytes()) for path, file in page_files.items()
     ]
-    reference = Route("GET", "/openapi.json", _openapi, None, None, (), _dialect_of("/"))
-    handlers += map(_handler, [*ROUTES, reference])
     app = _App(
-        handlers,
+        [*file_handlers, *map(_route_handler, ROUTES), _openapi],
         openapi_config=None,
         logging_config=None,
-        exception_handlers={Exception: _to_gate, 500: _to_gate},
+        exception_handlers={Exception: _raise_to_gate, 500: _raise_to_gate},
     )
-    return Gate(app, service, access, _dialect_of, public=frozenset([*page_files, "/docs/"]))
+    return Gate(app, service, access, dialect_of, public=frozenset([*page_files, "/docs/"]))
 
 
-def _dialect_of(path: str) -> Dialect:
-    claiming = (table for table in _TABLES if path.removeprefix("/v1").startswith(table.prefix))
-    return max(claiming, key=lambda table: len(table.prefix)).dialect
-
-
-def _handler(route: Route) -> HTTPRouteHandler:
+def _route_handler(route: Route) -> HTTPRouteHandler:
     async def handle(request: Request[Any, Any, Any]) -> ASGIApp:
         exchange: Exchange = request.scope["state"]["exchange"]
-        named: dict[str, str | None] = {
+        parameters: dict[str, str | None] = {
             name: request.query_params.get(name) for name in route.query
         }
         if "id" in request.path_params:
-            named["id"] = request.path_params["id"].removeprefix("/")
+            parameters["id"] = request.path_params["id"].removeprefix("/")
         body = [await exchange.read(route.body)] if route.body else []
 
+        # Litestar runs a returned ASGI app as the response, which leaves the sending to us.
         async def answer(scope: Any, receive: Any, send: Any) -> None:
-            if (reply := await route.handler(exchange, *body, **named)) is not None:
+            if (reply := await route.handler(exchange, *body, **parameters)) is not None:
                 await exchange.answer(reply)
 
         return answer
@@ -102,7 +88,8 @@ def _handler(route: Route) -> HTTPRouteHandler:
 def _file_handler(path: str, name: str, content: bytes) -> HTTPRouteHandler:
     @get(path)
     async def send_file(request: Request[Any, Any, Any]) -> Response[bytes]:
-        if path != "/" and request.scope["raw_path"].endswith(b"/"):  # its links are relative
+        # The pages' links are relative, so they would break under /docs/.
+        if path != "/" and request.scope["raw_path"].endswith(b"/"):
             return Redirect(f"../{path.rpartition('/')[2]}")
         media_type = _MEDIA_TYPES[name.rpartition(".")[2]]
         return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
@@ -110,15 +97,13 @@ def _file_handler(path: str, name: str, content: bytes) -> HTTPRouteHandler:
     return send_file
 
 
-_description = cache(lambda: describe_api(ROUTES))
+@get(["/openapi.json", "/v1/openapi.json"])
+async def _openapi() -> dict[str, Any]:
+    return describe_api()
 
 
-async def _openapi(exchange: Exchange) -> object:
-    return _description()
-
-
-def _to_gate(request: Request[Any, Any, Any], error: Exception) -> NoReturn:
-    """The gate answers every failure, so that all of them have one shape."""
+def _raise_to_gate(request: Request[Any, Any, Any], error: Exception) -> NoReturn:
+    """Keep Litestar from answering a failure. The gate answers it, in the path's dialect."""
     route = f"{request.method} {request.scope['path'][:200]!r}"
     if isinstance(error, NotFoundException):
         raise NotFound(f"There is no route {route}. /docs lists them.")

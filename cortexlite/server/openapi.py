@@ -1,6 +1,7 @@
 """The OpenAPI description, built from the same types that check requests."""
 
 import tomllib
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -8,49 +9,66 @@ import msgspec
 
 from cortexlite import __version__
 from cortexlite.protocols.decoding import REFUSED
+from cortexlite.server.routes import ROUTES
 from cortexlite.server.routes.table import Route
 
+_STRING = {"type": "string"}
+_SECURITY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 
-def describe_api(routes: list[Route]) -> dict[str, Any]:
-    kinds = [kind for r in routes for kind in (r.dialect.error_type, r.body, r.reply) if kind]
-    found, components = msgspec.json.schema_components(
+
+@cache
+def describe_api() -> dict[str, Any]:
+    kinds = [kind for r in ROUTES for kind in (r.dialect.error_type, r.body, r.reply) if kind]
+    schemas, components = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
-    json = {kind: {"application/json": {"schema": s}} for kind, s in zip(kinds, found, strict=True)}
+    content_of = {
+        kind: {"application/json": {"schema": schema}}
+        for kind, schema in zip(kinds, schemas, strict=True)
+    }
     notes = tomllib.loads((files("cortexlite.server") / "reference.toml").read_text("utf-8"))
     for component in components.values():
         component.pop("description", None)  # docstrings are for maintainers
-    for name in {route.body.__name__ for route in routes if route.body} | {"Options"}:
+    # Ollama's requests nest their sampling fields in Options.
+    for name in {route.body.__name__ for route in ROUTES if route.body} | {"Options"}:
         _explain(components[name], notes["fields"] | notes["types"].get(name, {}))
     paths: dict[str, dict[str, Any]] = {}
-    for route in routes:
-        content = dict(json.get(route.reply, {"text/plain": {}}))
-        if route.path in notes["streams"]:
-            content[route.dialect.media_type] = {"x-events": notes["streams"][route.path]}
-        text = {"type": "string"}
-        parameters: list[object] = [{"name": n, "in": "query", "schema": text} for n in route.query]
-        if "{id}" in route.path:
-            parameters.append({"name": "id", "in": "path", "required": True, "schema": text})
-        operation: dict[str, Any] = {
-            "summary": route.handler.__doc__,
-            "parameters": parameters,
-            "responses": {
-                "200": {"description": "The reply", "content": content},
-                "default": {"description": "An error", "content": json[route.dialect.error_type]},
-            },
-        }
-        if route.body is not None:
-            operation["requestBody"] = {"required": True, "content": json[route.body]}
+    for route in ROUTES:
+        operation = _operation(route, content_of, notes["streams"].get(route.path))
         paths.setdefault(route.path, {})[route.method.lower()] = operation
-    header = {"type": "apiKey", "in": "header", "name": "x-api-key"}
-    key = {"key": {"type": "http", "scheme": "bearer"}, "header": header}
     return {
         "openapi": "3.1.0",
         "info": {"title": "cortexlite", "version": __version__},
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": key},
-        "security": [{"key": []}, {"header": []}, {}],
+        "components": {"schemas": components, "securitySchemes": _SECURITY_SCHEMES},
+        "security": [{"key": []}, {"header": []}, {}],  # {} is for a server without a key
     }
+
+
+def _operation(route: Route, content_of: dict[Any, Any], events: str | None) -> dict[str, Any]:
+    """Describe one route. `events` describes its stream, if it has one."""
+    reply = dict(content_of.get(route.reply, {"text/plain": {}}))
+    if events:
+        reply[route.dialect.media_type] = {"x-events": events}
+    parameters: list[object] = [
+        {"name": name, "in": "query", "schema": _STRING} for name in route.query
+    ]
+    if "{id}" in route.path:
+        parameters.append({"name": "id", "in": "path", "required": True, "schema": _STRING})
+    operation: dict[str, Any] = {
+        "summary": route.handler.__doc__,
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "The reply", "content": reply},
+            "default": {"description": "An error", "content": content_of[route.dialect.error_type]},
+        },
+    }
+    if route.body is not None:
+        operation["requestBody"] = {"required": True, "content": content_of[route.body]}
+    return operation
 
 
 def _explain(request: dict[str, Any], notes: dict[str, list[Any]]) -> None:

@@ -1,1 +1,41 @@
-"""The routes. Each reads a request, calls the pool or the store, and answers."""
+"""The API's routes. Each module here has a `table` of them, in one dialect.
+
+To add a route:
+
+1. Declare its request and its reply as msgspec structs, in the dialect's package in `protocols/`.
+2. Write its handler in the module here that fits. `/detokenize` in `inference.py` is a short one,
+   and `/v1/chat/completions` shows how to stream.
+
+       @table.route("POST", "/v1/example", body=ExampleRequest, reply=ExampleReply)
+       async def example(exchange: Exchange, request: ExampleRequest) -> ExampleReply:
+           '''This docstring is the route's summary on the /docs page.'''
+           model = await exchange.service.model(request.model, "generation")
+           return ExampleReply(await count_tokens(exchange, model, request.to_chat()))
+
+   `http/relay.py` runs jobs on a model. To fail, raise an error from `ipc/errors.py`.
+3. For a new module, add its table to `_TABLES` below.
+4. Describe new request fields in `../reference.toml`, and the route and its fields in
+   `docs/api.md`. Tests check both.
+
+The key check, the body limits, the log line and the OpenAPI description need no code. Every route
+answers both with and without `/v1`.
+"""
+
+from cortexlite.protocols.dialect import Dialect
+from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
+
+_TABLES = [
+    inference.table,
+    responses.table,
+    anthropic.table,
+    ollama.table,
+    models.table,
+    operations.table,
+]
+ROUTES = [route for table in _TABLES for route in table]
+
+
+def dialect_of(path: str) -> Dialect:
+    """The dialect of the table with the longest matching prefix. The path need not be a route."""
+    matching = (table for table in _TABLES if path.removeprefix("/v1").startswith(table.prefix))
+    return max(matching, key=lambda table: len(table.prefix)).dialect

@@ -13,23 +13,26 @@ _H = TypeVar("_H", bound=Handler)
 
 @dataclass(frozen=True)
 class Route:
-    """The handler takes the exchange, then the decoded body if any, then the parameters by name.
+    """The handler is called with the exchange, then the decoded body if the route has one, then
+    the query parameters and the path's `id` by name.
 
-    It returns the body of a 200, or None when it has answered by itself.
+    It returns the body of a 200, or None if it has already sent its reply.
     """
 
     method: Method
-    path: str
+    path: str  # may end in {id}, which matches slashes too
     handler: Handler
-    body: Any
-    reply: Any
-    query: tuple[str, ...]
+    body: Any  # the type that the request's JSON is decoded into, or None
+    reply: Any  # the reply's type, for the OpenAPI description only
+    query: tuple[str, ...]  # the names of its query parameters, which are all optional
     dialect: Dialect
 
 
 class Table(list[Route]):
+    """One module's routes. Every path that starts with `prefix`, after any /v1, gets its errors
+    and streams in `dialect`. That includes the 404 for an unknown path."""
+
     def __init__(self, dialect: Dialect, prefix: str = "") -> None:
-        """A path that has `prefix`, after any /v1, fails in this dialect even if it is no route."""
         self.dialect = dialect
         self.prefix = prefix
 
