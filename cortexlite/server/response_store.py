@@ -1,7 +1,11 @@
-"""Stored Responses, in SQLite.
+"""The responses that the Responses API stores, in SQLite.
 
-A conversation is a chain of items, each known by the hash of itself and all before it. So turns
-share what they have in common, and an item stays for as long as any response leads to it.
+A response's input is a linked list of items. Each item's key is the hash of the item and of its
+parent's key. So the turns of a conversation share their common prefix, and an item is deleted
+with the last response that uses it.
+
+Every operation opens the file afresh under a lock file. SQLite's own locks would not do, because
+`repair` replaces the file while servers are running.
 """
 
 import hashlib
@@ -22,18 +26,22 @@ from cortexlite.ipc.errors import REPAIR, CortexliteError, NoSpace, NotFound, Un
 
 VERSION = 2
 
-_SCHEMA = (
-    "CREATE TABLE replies "
-    "(id TEXT NOT NULL UNIQUE, expires REAL NOT NULL, last BLOB, sum, body BLOB)",
-    "CREATE INDEX replies_by_end ON replies (expires)",
-    "CREATE INDEX replies_by_item ON replies (last)",
-    "CREATE TABLE items (hash BLOB NOT NULL UNIQUE, parent BLOB, item BLOB)",
-    "CREATE INDEX items_by_parent ON items (parent)",
-)
+# replies: `last` is the hash of the input's last item, and `sum` is the CRC-32 of `body`.
+# items: a first item's `parent` is empty, as is `last` for a response without input.
+# The script leaves its transaction open, so that the caller can fill the tables in it.
+_BEGIN_AND_CREATE = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE replies (id TEXT NOT NULL UNIQUE, expires REAL NOT NULL, last BLOB, sum, body BLOB);
+CREATE INDEX replies_by_end ON replies (expires);
+CREATE INDEX replies_by_item ON replies (last);
+CREATE TABLE items (hash BLOB NOT NULL UNIQUE, parent BLOB, item BLOB);
+CREATE INDEX items_by_parent ON items (parent);
+PRAGMA user_version = {VERSION};
+"""
 _DAY = 86400
-_MIN_MIGRATED_DAYS = 30
-_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-_EXPIRED_AT_ONCE = 1000
+_MIN_MIGRATED_DAYS = 30  # version 1 recorded no lifetimes, so its responses get at least this
+_DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_EXPIRED_AT_ONCE = 1000  # so that no request waits for a whole store to be deleted
 
 
 class Stored(NamedTuple):
@@ -50,12 +58,11 @@ class ResponseStore:
         self.path = path
         self._keep_days = keep_days
 
-    def check(self, response_id: str) -> None:
-        """Fail now if storing would, and not after a reply has been written."""
+    def check(self) -> None:
+        """Fail if the store cannot be opened for writing, before a reply is generated in vain."""
         try:
-            with self._open() as db:
-                _insert(db, response_id, Stored(b"", [response_id.encode()]), self._expiry())
-                db.rollback()
+            with self._transaction():
+                pass
         except CortexliteError as error:
             kind = NoSpace if isinstance(error, NoSpace) else Unavailable
             raise kind(
@@ -65,77 +72,75 @@ class ResponseStore:
             ) from None
 
     def put(self, response_id: str, stored: Stored) -> None:
-        with self._open() as db:
-            room = max(limits.STORED_BYTES, _used_bytes(db))  # a migrated store may be larger
+        """Store a response, and delete the oldest ones that are then past the limits."""
+        with self._transaction() as db:
+            # A migrated store may be past the limit. It must not lose its responses all at once.
+            max_bytes = max(limits.STORED_BYTES, _used_bytes(db))
             row = _insert(db, response_id, stored, self._expiry())
             _delete(db, "rowid <= ?", row - limits.STORED_RESPONSES)
-            while _used_bytes(db) > room:
+            while _used_bytes(db) > max_bytes:
                 if not _delete(db, "rowid = (SELECT min(rowid) FROM replies) AND rowid < ?", row):
-                    break
+                    break  # only the new response is left
 
     def get(
         self, response_id: str, param: str | None = None, *, with_input: bool = False
     ) -> Stored:
-        with self._open() as db:
+        """`param` is the request field that named the response, for an error to point at."""
+        with self._transaction() as db:
             query = "SELECT last, sum, body FROM replies WHERE id = ? AND expires > ?"
             row = db.execute(query, (response_id, time.time())).fetchone()
-            stored = row and _verified(db, *row, with_input=with_input)
+            stored = _verified(db, *row, with_input=with_input) if row else None
         if not row:
             raise no_such_response(response_id, param)
         if not stored:
             raise DamagedStore(
                 f"The stored response {response_id} in {self.path} is damaged. {REPAIR}", param
             )
-        return Stored(*stored)
+        return stored
 
     def delete(self, response_id: str) -> None:
-        with self._open() as db:
-            if _delete(db, "id = ?", response_id):
-                return
-        raise no_such_response(response_id)
+        with self._transaction() as db:
+            deleted = _delete(db, "id = ?", response_id)
+        if not deleted:
+            raise no_such_response(response_id)
 
     def damage(self) -> str | None:
-        """Read all of it, and say what is wrong."""
-        try:
-            with self._open(changing=False) as db:
-                (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
-                if verdict != "ok":
-                    return f"{self.path} is damaged."
-                bad, (version,) = 0, db.execute("PRAGMA user_version").fetchone()
-                if version == 1:
-                    rows = db.execute("SELECT * FROM responses")
-                    bad = sum(not _from_version_1(*row[2:]) for row in rows)
-                elif version == VERSION:
-                    bodies = db.execute("SELECT last, sum, body FROM replies")
-                    bad = sum(not _verified(db, *row, with_input=False) for row in bodies)
-                    bad += sum(not _hash_matches(*row) for row in db.execute("SELECT * FROM items"))
-                return f"{self.path} has {bad} damaged row{'s' * (bad > 1)}." if bad else None
-        except DamagedStore:
-            return f"{self.path} is damaged."
+        """Read the whole store without migrating it, and say what is wrong, if anything."""
+        with suppress(DamagedStore), self._locked() as db:
+            if db.execute("PRAGMA integrity_check(1)").fetchone() == ("ok",):
+                count = _count_damaged_rows(db)
+                rows = "row" if count == 1 else "rows"
+                return f"{self.path} has {count} damaged {rows}." if count else None
+        return f"{self.path} is damaged."
 
     def repair(self) -> tuple[Path, int]:
-        """Start again with each response that is whole. Give the old file, and their count."""
-        draft, count = self.path.with_suffix(".part"), 0
+        """Replace the store with one of its intact responses.
+
+        Returns where the old file is kept, and how many responses were saved.
+        """
+        draft = self.path.with_suffix(".part")
         with writing(self.path):
             draft.unlink(missing_ok=True)
             draft.touch(mode=0o600)
             with closing(_connect(draft)) as new, closing(_connect(self.path)) as old, new:
-                with suppress(sqlite3.Error):  # or a file that is cut short gives nothing
+                with suppress(sqlite3.Error):
+                    # Without this, SQLite reads nothing from a truncated file.
                     old.execute("PRAGMA writable_schema = ON")
-                new.execute("BEGIN")
-                _create(new)
+                new.executescript(_BEGIN_AND_CREATE)
                 for response_id, stored, expires in self._intact_responses(old):
-                    with suppress(sqlite3.IntegrityError):
-                        count += bool(_insert(new, response_id, stored, expires))
+                    with suppress(sqlite3.IntegrityError):  # damage can repeat or blank an id
+                        _insert(new, response_id, stored, expires)
+                (count,) = new.execute("SELECT count(*) FROM replies").fetchone()
             kept = set_aside(self.path)
             commit(draft, self.path)
         return kept, count
 
     def _intact_responses(self, db: sqlite3.Connection) -> Iterator[tuple[str, Stored, float]]:
-        for row in _readable_rows(db, "replies"):
+        """Try the tables of both versions, since the file's version number may be damaged too."""
+        for response_id, expires, *row in _readable_rows(db, "replies"):
             with suppress(sqlite3.Error):
-                if stored := _verified(db, *row[2:], with_input=True):
-                    yield row[0], stored, row[1]
+                if stored := _verified(db, *row, with_input=True):
+                    yield response_id, stored, expires
         for response_id, _, body, items in _readable_rows(db, "responses"):
             if stored := _from_version_1(body, items):
                 yield response_id, stored, self._expiry(_MIN_MIGRATED_DAYS)
@@ -144,56 +149,44 @@ class ResponseStore:
         return time.time() + max(self._keep_days, min_days) * _DAY
 
     @contextmanager
-    def _open(self, *, changing: bool = True) -> Iterator[sqlite3.Connection]:
-        """One transaction."""
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Create or migrate the store if need be, and run one transaction on it."""
+        with self._locked() as db, db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version == 0:  # SQLite's number for a new file
+                db.executescript(_BEGIN_AND_CREATE + "COMMIT;")
+            elif version == 1:
+                _migrate_version_1(db, self._expiry(_MIN_MIGRATED_DAYS))
+            elif version != VERSION:
+                raise Unavailable(
+                    f"{self.path} was written by a newer cortexlite (format {version})."
+                )
+            db.execute("PRAGMA secure_delete = ON")  # a deleted prompt must leave the file
+            db.execute("BEGIN IMMEDIATE")
+            _delete(db, f"expires <= ? LIMIT {_EXPIRED_AT_ONCE}", time.time())
+            yield db
+
+    @contextmanager
+    def _locked(self) -> Iterator[sqlite3.Connection]:
+        """Open the file as it is, under the lock, and turn SQLite's errors into ours."""
         try:
             with writing(self.path):
                 draft = self.path.with_suffix(".part")
                 if draft.exists() and not self.path.exists():
-                    commit(draft, self.path)  # a repair was killed at its last step
+                    commit(draft, self.path)  # a repair was killed between its two renames
                 self.path.touch(mode=0o600)
-                with closing(_connect(self.path)) as db, db:
-                    if changing:
-                        self._prepare(db)
-                        db.execute("BEGIN IMMEDIATE")
-                        _delete(db, f"expires <= ? LIMIT {_EXPIRED_AT_ONCE}", time.time())
+                with closing(_connect(self.path)) as db:
                     yield db
         except sqlite3.Error as error:
+            # Python's own errors, such as for text that is not UTF-8, have no code.
+            # The low byte of an extended code is its primary code.
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-            if code in _DAMAGED:
+            if code in _DAMAGE_CODES:
                 raise DamagedStore(
                     f"The response store {self.path} is damaged ({error}). {REPAIR}"
                 ) from None
-            full = code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-            raise (NoSpace if full else Unavailable)(
-                f"The response store {self.path} failed: {error}."
-            ) from None
-
-    def _prepare(self, db: sqlite3.Connection) -> None:
-        """Create or migrate it, in one transaction, which a kill leaves undone."""
-        db.execute("PRAGMA secure_delete = ON")
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version == VERSION:
-            return
-        if version not in (0, 1):
-            raise Unavailable(f"{self.path} was written by a newer cortexlite (format {version}).")
-        db.execute("BEGIN IMMEDIATE")
-        _create(db)
-        if version == 1:
-            # It recorded no lifetimes, so each starts now.
-            expires = self._expiry(_MIN_MIGRATED_DAYS)
-            for response_id, _, body, items in db.execute("SELECT * FROM responses ORDER BY rowid"):
-                stored = _from_version_1(body, items)
-                row = _insert(db, response_id, stored or Stored(b"%a" % [body, items], []), expires)
-                if not stored:
-                    db.execute("UPDATE replies SET sum = NULL WHERE rowid = ?", (row,))
-            db.execute("PRAGMA secure_delete = FAST")  # or the journal would hold all of it again
-            db.execute("DROP TABLE responses")
-            db.execute("PRAGMA secure_delete = ON")
-        db.commit()
-        if version == 1:
-            with suppress(sqlite3.OperationalError):  # with no room for it, the pages are reused
-                db.execute("VACUUM")
+            kind = NoSpace if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else Unavailable
+            raise kind(f"The response store {self.path} failed: {error}.") from None
 
 
 def no_such_response(response_id: str, param: str | None = None) -> NotFound:
@@ -205,12 +198,26 @@ def _connect(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=30, isolation_level=None)
 
 
-def _create(db: sqlite3.Connection) -> None:
-    for statement in (*_SCHEMA, f"PRAGMA user_version = {VERSION}"):
-        db.execute(statement)
+def _migrate_version_1(db: sqlite3.Connection, expires: float) -> None:
+    """Migrate in one transaction, so that a kill leaves the old version whole."""
+    # With ON, dropping the old table would copy all of it into the journal.
+    db.execute("PRAGMA secure_delete = FAST")
+    db.executescript(_BEGIN_AND_CREATE)
+    for response_id, _, body, items in db.execute("SELECT * FROM responses ORDER BY rowid"):
+        if stored := _from_version_1(body, items):
+            _insert(db, response_id, stored, expires)
+        else:
+            # Keep a damaged row's bytes. With no checksum, it still counts as damaged.
+            row = response_id, expires, b"%a" % [body, items]
+            db.execute("INSERT INTO replies VALUES (?, ?, x'', NULL, ?)", row)
+    db.execute("DROP TABLE responses")
+    db.commit()
+    with suppress(sqlite3.OperationalError):  # on a full disk, the freed pages are reused instead
+        db.execute("VACUUM")
 
 
 def _from_version_1(body: bytes, items: bytes) -> Stored | None:
+    """None if the row is damaged. Version 1 had no checksums, so valid JSON is the only test."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError, TypeError):
         msgspec.json.decode(body)
         return Stored(body, list(map(bytes, msgspec.json.decode(items, type=list[msgspec.Raw]))))
@@ -226,11 +233,12 @@ def _hash_matches(own: object, parent: object, item: object) -> bool:
 
 
 def _insert(db: sqlite3.Connection, response_id: str, stored: Stored, expires: float) -> int:
+    """Insert a response and those of its items that are new. Returns its row number."""
     hashes = list(accumulate(stored.input, _hash, initial=b""))
     for index in reversed(range(len(stored.input))):
         link = hashes[index + 1], hashes[index], stored.input[index]
         if not db.execute("INSERT OR IGNORE INTO items VALUES (?, ?, ?)", link).rowcount:
-            break
+            break  # this item is stored already, and so are all before it
     row = response_id, expires, hashes[-1], zlib.crc32(stored.body), stored.body
     return db.execute("INSERT INTO replies VALUES (?, ?, ?, ?, ?)", row).lastrowid or 0
 
@@ -238,6 +246,7 @@ def _insert(db: sqlite3.Connection, response_id: str, stored: Stored, expires: f
 def _verified(
     db: sqlite3.Connection, last: bytes, checksum: int, body: bytes, *, with_input: bool
 ) -> Stored | None:
+    """The response in a row of `replies`, or None if a checksum or a hash does not match."""
     if not isinstance(body, bytes) or zlib.crc32(body) != checksum:
         return None
     items = []
@@ -251,7 +260,7 @@ def _verified(
 
 
 def _delete(db: sqlite3.Connection, condition: str, value: object) -> int:
-    """Delete these responses, and the items that only they led to."""
+    """Delete the matching responses, and the items that no other uses. Returns how many matched."""
     rows = db.execute(f"SELECT rowid, last FROM replies WHERE {condition}", (value,)).fetchall()
     unused = (
         "SELECT parent FROM items WHERE hash = :hash"
@@ -274,15 +283,29 @@ def _used_bytes(db: sqlite3.Connection) -> int:
     return int(size)
 
 
+def _count_damaged_rows(db: sqlite3.Connection) -> int:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version == 1:
+        rows = db.execute("SELECT body, input FROM responses")
+        return sum(1 for row in rows if not _from_version_1(*row))
+    if version != VERSION:
+        return 0
+    replies = db.execute("SELECT last, sum, body FROM replies")
+    count = sum(1 for row in replies if not _verified(db, *row, with_input=False))
+    return count + sum(1 for row in db.execute("SELECT * FROM items") if not _hash_matches(*row))
+
+
 def _readable_rows(db: sqlite3.Connection, table: str) -> Iterator[Any]:
-    """One at a time, so that a damaged page costs only its own."""
+    """Fetch each row by its number, because a scan would stop at the first damaged page."""
     first = last = 0
     with suppress(sqlite3.Error):
         first = db.execute(f"SELECT min(rowid) FROM {table}").fetchone()[0] or 0
     try:
         last = db.execute(f"SELECT max(rowid) FROM {table}").fetchone()[0] or 0
     except sqlite3.Error as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:  # and else there is no such table
+        # The last page is damaged, so try as many rows as a store can hold. Any other error
+        # means that there is no such table.
+        if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
             last = first + limits.STORED_RESPONSES
     for number in range(max(first, last - limits.STORED_RESPONSES), last + 1):
         with suppress(sqlite3.Error):

@@ -50,7 +50,7 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
     )
 
     if store and reply.response.store:
-        await _on_store_thread(store.check, reply.response.id)
+        await _on_store_thread(store.check)
 
     def put(store: ResponseStore, accumulator: Accumulator) -> None:
         stored = Stored(
