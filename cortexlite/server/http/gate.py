@@ -1,8 +1,11 @@
-"""Stands before every route: checks the caller, reads the body, sees a client leave, and logs."""
+"""The ASGI middleware around every request.
+
+It checks the caller, reads the body, cancels the handler if the client disconnects, turns an
+error into a reply, and writes the log line.
+"""
 
 import asyncio
 import logging
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +21,7 @@ from cortexlite.server.service import Service
 log = logging.getLogger("cortexlite")
 
 _HEALTH = ("/health", "/healthz")
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for it
 
 
 class Gate:
@@ -30,7 +33,8 @@ class Gate:
         dialect_of: Callable[[str], Dialect],
         public: frozenset[str],
     ) -> None:
-        self.idle = asyncio.Event()
+        """`public` has the paths that need no API key, besides the health checks."""
+        self.idle = asyncio.Event()  # set while no request is in progress
         self.idle.set()
         self._app = app
         self._service = service
@@ -48,19 +52,19 @@ class Gate:
             await self._handle(exchange, scope, receive)
         except Exception as error:
             if not isinstance(error, CortexliteError):
-                # The frames without the message, which may quote a prompt.
+                # Log the frames but not the message, which may quote a prompt.
                 frames = "".join(traceback.format_tb(error.__traceback__))
                 log.error("%s failed with %s\n%s", exchange.id, type(error).__name__, frames)
                 error = ModelFailure(
                     f"The server failed. Its log has the details, under {exchange.id}."
                 )
             if exchange.status is None:
-                await exchange.refuse(error)
+                await exchange.fail(error)
         finally:
             self._active -= 1
             if not self._active:
                 self.idle.set()
-            self._report(exchange, scope)
+            self._log_and_count(exchange, scope)
 
     async def _handle(self, exchange: Exchange, scope: Any, receive: Any) -> None:
         headers = exchange.headers
@@ -80,35 +84,36 @@ class Gate:
             raise Unavailable("The server is shutting down.")
         if not await self._bodies.read(exchange, receive):
             return
-        # uvicorn keeps the original, and by it leaves the body out of the answer to a HEAD.
+        # Route a HEAD as a GET. uvicorn's own scope still says HEAD, so it sends no body.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         scope = scope | {"state": {"exchange": exchange}, "method": method}
-        work = asyncio.create_task(self._app(scope, receive, exchange.send))
-        # With the body read, the only message left is the one that says the connection is over.
-        hang_up = asyncio.create_task(receive())
+        handler = asyncio.create_task(self._app(scope, receive, exchange.send))
+        # The body has been read, so the next message can only be http.disconnect.
+        disconnect = asyncio.create_task(receive())
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([handler, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            hang_up.cancel()
+            disconnect.cancel()
             if not exchange.complete:
-                work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+                handler.cancel()
+            await asyncio.wait([handler])
+        if not handler.cancelled():
+            handler.result()  # raises its error, if any
 
-    def _report(self, exchange: Exchange, scope: Any) -> None:
+    def _log_and_count(self, exchange: Exchange, scope: Any) -> None:
         status = exchange.status if exchange.complete and exchange.status else _CLIENT_LEFT
         fields = {
             "request_id": exchange.id,
             "method": scope["method"],
             "path": scope["path"][:200],
             "status": status,
-            "ms": round(1000 * (time.monotonic() - exchange.started)),
+            "ms": round(1000 * exchange.seconds),
         }
-        if model := exchange.model or exchange.requested_model:
-            fields["model"] = model
         if exchange.model:
+            fields["model"] = exchange.model
             self._service.metrics.count_request(exchange.model, status, exchange.accumulator)
+        elif exchange.requested_model:
+            fields["model"] = exchange.requested_model[:200]
         if accumulator := exchange.accumulator:
             fields["prompt_tokens"] = accumulator.prompt_tokens
             fields["cached_tokens"] = accumulator.cached_tokens
@@ -118,11 +123,12 @@ class Gate:
                 fields["prompt_per_second"], fields["completion_per_second"] = rates
         if exchange.failure:
             fields["reason"] = redacted_reason(exchange.failure)
-        routine = status == 200 and scope["method"] == "GET" and "x-poll" in exchange.headers
-        log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})
+        polling = status == 200 and scope["method"] == "GET" and "x-poll" in exchange.headers
+        log.log(logging.DEBUG if polling else logging.INFO, "request", extra={"fields": fields})
 
 
 async def _preflight(exchange: Exchange) -> None:
+    """Answer a browser's CORS preflight, whose origin has passed."""
     allowed = {
         "access-control-allow-methods": "GET, HEAD, POST, DELETE",
         "access-control-allow-headers": exchange.headers.get("access-control-request-headers", ""),

@@ -1,7 +1,6 @@
 """Relays a job's events, or a pull's progress, to the client: as one body or as a stream."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -16,19 +15,7 @@ from cortexlite.protocols.reply import Accumulator, Reply, size_of
 from cortexlite.server.http.exchange import Exchange, off_loop
 
 _T = TypeVar("_T")
-Keep = Callable[[Accumulator], Awaitable[None]]
-
-
-async def run_job(
-    exchange: Exchange, model: Model, job: Job, keep_alive: float | None = None
-) -> Accumulator:
-    return await _relay(exchange, model, job, None, keep_alive)
-
-
-async def count_tokens(exchange: Exchange, model: Model, chat: Chat) -> int:
-    (tokens,) = (await run_job(exchange, model, Tokenize(chat))).others
-    assert isinstance(tokens, Tokens)
-    return len(tokens.ids)
+_EVENT_BYTES = 100  # about what a stream adds around each event's content
 
 
 async def generate(
@@ -38,34 +25,47 @@ async def generate(
     reply: Reply,
     *,
     stream: bool | None,
-    keep: Keep | None = None,
+    save: Callable[[Accumulator], Awaitable[None]] | None = None,
     keep_alive: float | None = None,
 ) -> None:
-    """Answer with a job's reply. `keep` runs before the client hears that it is complete."""
+    """Run a job and send its reply. `save` runs before the client hears that it is complete."""
     check_schema_size(job)
     try:
-        accumulator = await _relay(exchange, model, job, reply if stream else None, keep_alive)
-        if keep:
-            await keep(accumulator)
+        accumulator = await run_job(exchange, model, job, keep_alive, reply if stream else None)
+        if save:
+            await save(accumulator)
     except CortexliteError as error:
         if exchange.status is None:
             raise
         await exchange.fail_stream(error, b"".join(reply.failure(error)))
         return
     if stream:
-        await exchange.write(
-            await off_loop(accumulator.size, b"".join, reply.closing(accumulator)), last=True
-        )
+        closing = await off_loop(accumulator.size, b"".join, reply.closing(accumulator))
+        await exchange.write(closing, last=True)
     else:
         await exchange.answer(await off_loop(accumulator.size, reply.body, accumulator))
 
 
-async def _relay(
-    exchange: Exchange, model: Model, job: Job, streamed: Reply | None, keep_alive: float | None
+async def count_tokens(exchange: Exchange, model: Model, chat: Chat) -> int:
+    (tokens,) = (await run_job(exchange, model, Tokenize(chat))).others
+    assert isinstance(tokens, Tokens)
+    return len(tokens.ids)
+
+
+async def run_job(
+    exchange: Exchange,
+    model: Model,
+    job: Job,
+    keep_alive: float | None = None,
+    streamed: Reply | None = None,
 ) -> Accumulator:
+    """Run a job and add up its events. With `streamed`, also send each to the client as it comes.
+
+    `keep_alive` is Ollama's: how many seconds the model then stays loaded.
+    """
     exchange.model = model.name
     service = exchange.service
-    # No header goes out before the worker accepts, so a bad prompt is a real 400 in a stream too.
+    # Headers are sent only once the worker accepts the job, so a stream's bad prompt is a 400 too.
     async with service.pool.run(model, job, keep_alive, exchange.request_size) as batches:
         choices = job.choices if isinstance(job, Generate) else 1
         accumulator = exchange.accumulator = Accumulator(
@@ -75,35 +75,38 @@ async def _relay(
         if streamed:
             await exchange.start_stream()
             await exchange.write(b"".join(streamed.opening(accumulator)))
-        timed = not isinstance(job, Generate)
+        awaiting_first_token = isinstance(job, Generate)
         async for events in _with_keep_alives(exchange, batches) if streamed else batches:
-            if not timed and not all(isinstance(event, Started) for event in events):
-                timed = True
-                service.metrics.first_token.labels(model.name).observe(
-                    time.monotonic() - exchange.started
-                )
+            if awaiting_first_token and any(not isinstance(event, Started) for event in events):
+                awaiting_first_token = False
+                service.metrics.first_token.labels(model.name).observe(exchange.seconds)
+            # An echoed prompt arrives once, and is sent for each choice.
             size = sum(
-                size_of(event) * (choices if isinstance(event, Echo) else 1) + 100
+                _EVENT_BYTES + size_of(event) * (choices if isinstance(event, Echo) else 1)
                 for event in events
             )
-            if data := await off_loop(size, _take, events, accumulator, streamed):
+            if data := await off_loop(size, _add_and_encode, events, accumulator, streamed):
                 await exchange.write(data)
-        accumulator.total_seconds = time.monotonic() - exchange.started
+        accumulator.total_seconds = exchange.seconds
         return accumulator
 
 
-def _take(events: list[Event], accumulator: Accumulator, streamed: Reply | None) -> bytes:
+def _add_and_encode(events: list[Event], accumulator: Accumulator, streamed: Reply | None) -> bytes:
     chunks: list[bytes] = []
     for event in events:
         accumulator.add(event)
-        chunks += streamed.chunks(event) if streamed else ()
+        if streamed:
+            chunks += streamed.chunks(event)
     return b"".join(chunks)
 
 
 async def pull_model(
     exchange: Exchange, name: str, frame: Callable[[Progress], bytes] | None
 ) -> Model | None:
-    """Fetch a model and serve it. With `frame`, stream the progress, and give None on a failure."""
+    """Fetch a model and serve it. With `frame`, which encodes an update, stream the progress.
+
+    Returns None if the pull failed and the stream has said so.
+    """
     service = exchange.service
     if service.library.stale:
         await service.models()
@@ -127,7 +130,7 @@ async def pull_model(
 
 
 async def _with_keep_alives(exchange: Exchange, source: AsyncIterator[_T]) -> AsyncIterator[_T]:
-    """The source's items, with a sign of life sent to the client during each long wait."""
+    """Yield the source's items, and send the client a keep-alive during each long wait."""
     while True:
         try:
             async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -29,7 +30,8 @@ table = Table(OPENAI)
 
 _T = TypeVar("_T")
 _ITEM = msgspec.json.Decoder(Item)
-_STORE_THREAD = ThreadPoolExecutor(1)  # it may wait for another process's lock
+# The store may wait for another process's lock, which must not tie up the default executor.
+_STORE_THREAD = ThreadPoolExecutor(1)
 
 
 class _Output(Struct):
@@ -45,24 +47,18 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
     model = await exchange.service.model(request.model, "generation")
     items = await _conversation(exchange, request)
     job = await off_loop(exchange.request_size, request.to_job, items)
-    reply = ResponseReply(
-        request, model.name, store=store is not None and request.store is not False
-    )
-
-    if store and reply.response.store:
-        await _on_store_thread(store.check)
+    if request.store is False:
+        store = None
+    reply = ResponseReply(request, model.name, store=store is not None)
 
     def put(store: ResponseStore, accumulator: Accumulator) -> None:
-        stored = Stored(
-            msgspec.json.encode(reply.body(accumulator)), list(map(msgspec.json.encode, items))
-        )
-        store.put(reply.response.id, stored)
+        body = msgspec.json.encode(reply.body(accumulator))
+        store.put(reply.response.id, Stored(body, list(map(msgspec.json.encode, items))))
 
-    async def keep(accumulator: Accumulator) -> None:
-        if store and reply.response.store:
-            await _on_store_thread(put, store, accumulator)
-
-    await generate(exchange, model, job, reply, stream=request.stream, keep=keep)
+    if store:
+        await _on_store_thread(store.check)
+    save = partial(_on_store_thread, put, store) if store else None
+    await generate(exchange, model, job, reply, stream=request.stream, save=save)
 
 
 @table.route("POST", "/v1/responses/input_tokens", body=ResponseRequest, reply=InputTokens)
@@ -80,7 +76,7 @@ async def get_response(exchange: Exchange, id: str, stream: str | None) -> Raw:
         raise NotFound(f"There is no route for {id.partition('/')[2][:50]!r} of a response.")
     if stream not in (None, "false"):
         raise InvalidInput("A stored response cannot be streamed again.", "stream")
-    return Raw((await _on_store_thread(_get, exchange.service.responses, id, None)).body)
+    return Raw((await _fetch(exchange, id)).body)
 
 
 @table.route("DELETE", "/v1/responses/{id}", reply=DeletedResponse)
@@ -96,54 +92,54 @@ async def _on_store_thread(action: Callable[..., _T], *arguments: object) -> _T:
     return await asyncio.get_running_loop().run_in_executor(_STORE_THREAD, action, *arguments)
 
 
-def _get(store: ResponseStore | None, response_id: str, param: str | None) -> Stored:
+async def _fetch(
+    exchange: Exchange, response_id: str, param: str | None = None, *, with_input: bool = False
+) -> Stored:
+    store = exchange.service.responses
     if store is None:
         raise no_such_response(response_id, param)
-    return store.get(response_id, param, with_input=param == "previous_response_id")
+    return await _on_store_thread(lambda: store.get(response_id, param, with_input=with_input))
 
 
 async def _conversation(exchange: Exchange, request: ResponseRequest) -> list[Item]:
-    """Its items and those that it refers to, within the limits of a request that has them all."""
-    store, room = exchange.service.responses, limits.BODY_BYTES
+    """The previous response's items, then the request's own, with each reference resolved."""
     items: list[Item] = []
-
-    async def spend(size: int) -> None:
-        nonlocal room
-        exchange.request_size += size
-        if exchange.request_size > room and await exchange.service.sees():
-            room = limits.IMAGE_BODY_BYTES
-        if exchange.request_size > room or len(items) >= limits.MESSAGES:
-            raise InvalidInput(
-                f"With what it refers to, 'input' has more than {room} bytes "
-                f"or {limits.MESSAGES} items.",
-                "input",
-            )
-
     if request.previous_response_id is not None:
-        previous = await _on_store_thread(
-            _get, store, request.previous_response_id, "previous_response_id"
+        previous = await _fetch(
+            exchange, request.previous_response_id, "previous_response_id", with_input=True
         )
-        await spend(size := sum(map(len, previous.input)))
+        size = sum(map(len, previous.input))
+        exchange.request_size += size
+        await _check_limits(exchange, items)
         items = await off_loop(
             size, lambda: [*map(_ITEM.decode, previous.input), *_output(previous)]
         )
-    referenced: dict[str | None, tuple[Item, int]] = {}
+    fetched: dict[str | None, Item] = {}
     for item in request.items:
-        size = 0
         if item.kind == "item_reference":
-            if item.id not in referenced:
-                stored = await _on_store_thread(
-                    _get, store, response_of_item(item.id or ""), "input"
-                )
-                referenced |= {
-                    one.id: (one, len(msgspec.json.encode(one))) for one in _output(stored)
-                }
-            if item.id not in referenced:
+            if item.id not in fetched:
+                stored = await _fetch(exchange, response_of_item(item.id or ""), "input")
+                fetched |= {output.id: output for output in _output(stored)}
+            if item.id not in fetched:
                 raise NotFound(f"There is no stored item {str(item.id)[:100]!r}.", "input")
-            item, size = referenced[item.id]
-        await spend(size)
+            item = fetched[item.id]
+            exchange.request_size += len(msgspec.json.encode(item))
+        await _check_limits(exchange, items)
         items.append(item)
     return items
+
+
+async def _check_limits(exchange: Exchange, items: list[Item]) -> None:
+    """Stored items count toward a request's limits, as if the client had sent them."""
+    max_bytes = limits.BODY_BYTES
+    if exchange.request_size > max_bytes and await exchange.service.sees():
+        max_bytes = limits.IMAGE_BODY_BYTES
+    if exchange.request_size > max_bytes or len(items) >= limits.MESSAGES:
+        raise InvalidInput(
+            f"With what it refers to, 'input' has more than {max_bytes} bytes "
+            f"or {limits.MESSAGES} items.",
+            "input",
+        )
 
 
 def _output(stored: Stored) -> list[Item]:
