@@ -16,7 +16,7 @@ class ServerError(RuntimeError):
 
 
 def own_command() -> list[str]:
-    """The command that starts cortexlite again. A frozen bundle has no interpreter but itself."""
+    """The command that starts cortexlite again. In a frozen bundle, that is the bundle."""
     frozen = getattr(sys, "frozen", False)
     return [sys.executable] if frozen else [sys.executable, "-P", "-m", "cortexlite"]
 
@@ -40,8 +40,8 @@ class Server:
         self._log = log
         self._process: subprocess.Popen[str] | None = None
         self._url: str | None = None
-        self._last_line = ""
-        self._asking = threading.Lock()
+        self._last_log_line = ""  # the reason, if the server fails to start
+        self._adding = threading.Lock()  # so that each `add` reads its own answer
 
     @property
     def url(self) -> str:
@@ -77,7 +77,9 @@ class Server:
         try:
             if not (line := process.stdout.readline()):
                 copier.join()
-                raise ServerError(self._last_line.removeprefix("Error: ") or "The server exited.")
+                raise ServerError(
+                    self._last_log_line.removeprefix("Error: ") or "The server exited."
+                )
         except BaseException:
             self.stop()
             raise
@@ -85,11 +87,11 @@ class Server:
         return self
 
     def add(self, path: str | os.PathLike[str], name: str | None = None) -> str:
-        """Put a local GGUF file in the library, where it lies, and return its name for requests."""
+        """Add a local GGUF file to the library without copying it. Returns the model's name."""
         process = self._process
         if not (process and process.stdin and process.stdout):
             raise ServerError("The server is not running.")
-        with self._asking, suppress(OSError):
+        with self._adding, suppress(OSError):
             print(
                 json.dumps({"add": str(Path(path).expanduser().absolute()), "name": name}),
                 file=process.stdin,
@@ -122,6 +124,6 @@ class Server:
     def _copy_log(self, lines: IO[str]) -> None:
         with lines:
             for line in lines:
-                self._last_line = line.strip() or self._last_line
+                self._last_log_line = line.strip() or self._last_log_line
                 if self._log and not self._log.closed:
                     self._log.write(line)

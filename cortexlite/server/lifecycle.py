@@ -8,8 +8,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from cortexlite import __version__
@@ -32,6 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
+        # create_server appends " (while attempting to bind on address ...)" to the reason.
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InvalidInput(
             f"Cannot listen on {host}:{port}: {reason}. Choose another with --host or --port."
@@ -48,17 +48,19 @@ async def serve(
     drain_seconds: float,
     lifeline: Lifeline | None,
 ) -> None:
+    """Load the `named` models, and serve until a signal comes or the sidecar's stdin closes."""
     listener = listen(access.bind, port)
     stop, hurry = _stop_requests(lifeline)
     loading: asyncio.Future[Any] = asyncio.gather(*map(service.pool.start, named))
+    # Retrieve the error of a load that a stop cuts short, or asyncio would log it.
     loading.add_done_callback(lambda done: done.cancelled() or done.exception())
     # Importing the web framework takes as long as loading a small model, so the two overlap.
     gate, http = await asyncio.to_thread(_build, service, access)
     serving = asyncio.create_task(http.serve([listener]))
-    chores = [asyncio.create_task(service.watch())]
+    background = [asyncio.create_task(service.watch())]
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, lambda: chores.append(asyncio.create_task(service.reload()))
+            signal.SIGHUP, lambda: background.append(asyncio.create_task(service.reload()))
         )
     try:
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -67,7 +69,7 @@ async def serve(
             service.phase = "ok"
             _announce(listener, sidecar=lifeline is not None)
             if lifeline:
-                chores.append(asyncio.create_task(lifeline.answer(service)))
+                background.append(asyncio.create_task(lifeline.answer(service)))
         await stop
         service.phase = "draining"
         log.info("Stopping. Running requests have %g s; a second signal ends them.", drain_seconds)
@@ -77,27 +79,28 @@ async def serve(
         )
         idle.cancel()
     finally:
-        for chore in chores:
-            chore.cancel()
+        for task in background:
+            task.cancel()
         await service.pool.close()
         http.should_exit = True
         await serving
 
 
 def _stop_requests(lifeline: Lifeline | None) -> tuple[asyncio.Future[None], asyncio.Future[None]]:
-    """Two futures: the first is done when asked to stop, the second when asked again by signal."""
+    """Returns `stop`, which the first signal or the end of stdin completes, and `hurry`, which a
+    second signal completes. `Server.stop` closes stdin and also signals, and must not hurry."""
     loop = asyncio.get_running_loop()
     stop, hurry = loop.create_future(), loop.create_future()
-    signals = iter([stop])
+    first_signal = iter([stop])  # once it is used up, a signal completes `hurry`
 
-    def settle(request: asyncio.Future[None]) -> None:
+    def complete(request: asyncio.Future[None]) -> None:
         if not loop.is_closed():
             loop.call_soon_threadsafe(lambda: None if request.done() else request.set_result(None))
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: settle(next(signals, hurry)))
+        signal.signal(number, lambda *_: complete(next(first_signal, hurry)))
     if lifeline:
-        lifeline.on_close = lambda: settle(stop)
+        lifeline.on_close = lambda: complete(stop)
     return stop, hurry
 
 
@@ -107,10 +110,9 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
     from cortexlite.server.app import create_app
     from cortexlite.server.http.connections import HeaderTimeoutProtocol
 
-    class Http(uvicorn.Server):
-        @contextmanager
-        def capture_signals(self) -> Iterator[None]:
-            yield  # uvicorn would stop listening at once, and /health must answer while draining
+    class HttpServer(uvicorn.Server):
+        # On a signal uvicorn would stop listening at once, but /health must answer while draining.
+        capture_signals = nullcontext  # type: ignore[assignment]
 
     gate = create_app(service, access)
     config = uvicorn.Config(
@@ -127,8 +129,9 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
         timeout_graceful_shutdown=1,
     )
     config.load()
-    gc.freeze()  # so that no later collection, which stops every request, walks the libraries
-    return gate, Http(config)
+    # A garbage collection pauses every request. This keeps the imported libraries out of it.
+    gc.freeze()
+    return gate, HttpServer(config)
 
 
 def _announce(listener: socket.socket, *, sidecar: bool) -> None:

@@ -1,4 +1,8 @@
-"""A sidecar's stdin. Its end stops the server, and a line on it can add a model by its path."""
+"""Reads the stdin of `serve --sidecar`, which the parent program holds open.
+
+The server stops when stdin closes, as it does however the parent dies. The line
+`{"add": PATH, "name": NAME}` adds a local model. `cortexlite/sidecar.py` is the parent's side.
+"""
 
 import asyncio
 import json
@@ -17,12 +21,12 @@ from cortexlite.server.service import Service
 _LINE_BYTES = 2**16
 
 
-class _Addition(msgspec.Struct):
+class _AddRequest(msgspec.Struct):
     add: str
     name: str | None = None
 
 
-def _leave() -> None:
+def _exit_now() -> None:
     with suppress(OSError):
         os.write(2, b"Stopping before the start, because stdin was closed.\n")
     os._exit(0)
@@ -30,21 +34,22 @@ def _leave() -> None:
 
 class Lifeline:
     def __init__(self) -> None:
-        self.on_close: Callable[[], object] = _leave
-        self.lines: asyncio.Queue[bytes] = asyncio.Queue()
-        self.on_line: Callable[[bytes], object] = self.lines.put_nowait
+        self.on_close: Callable[[], object] = _exit_now  # until the server can drain
+        self._lines: asyncio.Queue[bytes] = asyncio.Queue()
+        # There is no event loop yet. Once there is, `answer` makes the lines go through it.
+        self._on_line: Callable[[bytes], object] = self._lines.put_nowait
         threading.Thread(target=self._watch, args=(private_stdin(),), daemon=True).start()
 
     async def answer(self, service: Service) -> None:
-        """Answer each line that asks for something with one line on stdout. Others are ignored."""
+        """Answer each request to add a model with one line on stdout. Ignore any other line."""
         loop = asyncio.get_running_loop()
-        self.on_line = lambda line: loop.call_soon_threadsafe(self.lines.put_nowait, line)
+        self._on_line = lambda line: loop.call_soon_threadsafe(self._lines.put_nowait, line)
         while True:
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                asked = msgspec.json.decode(await self.lines.get(), type=_Addition)
+                request = msgspec.json.decode(await self._lines.get(), type=_AddRequest)
                 try:
                     model = await asyncio.to_thread(
-                        service.library.add, Path(asked.add), asked.name
+                        service.library.add, Path(request.add), request.name
                     )
                     outcome = {"model": (await service.offer(model.name)).name}
                 except (CortexliteError, OSError, ValueError) as error:
@@ -55,5 +60,5 @@ class Lifeline:
         with open(stdin, "rb", buffering=0) as lines:
             while line := lines.readline(_LINE_BYTES):
                 with suppress(RuntimeError):  # the loop has closed
-                    self.on_line(line)
+                    self._on_line(line)
         self.on_close()

@@ -3,48 +3,54 @@
 import json
 import logging
 import re
-import sys
 from datetime import UTC, datetime
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
 
-_NAME = re.compile(r"[\w./:\[\]-]{1,80}", re.ASCII)
-_BARE = re.compile(r"[\w./:-]+", re.ASCII)
+_NAME = re.compile(r"[\w./:\[\]-]{1,80}", re.ASCII)  # of a field or a model
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:-]+", re.ASCII)
+# A quotation, even an unclosed one. Group 1 is the quote mark, and group 2 the text.
+_QUOTED = re.compile(r"""(?<!\w)(['"`])((?:\\.|.)*?)(?:\1(?!\w)|$)""")
 
 
 def redacted_reason(error: CortexliteError) -> str:
-    """Its message without what it may quote of a request: all after a colon, and all in quotes
-    that is not shaped like the name of a field or a model."""
+    """An error's message, without the parts that may quote a prompt.
+
+    Those are everything after a colon, and each quotation that does not look like a name.
+    """
     if not isinstance(error, InvalidInput | NotFound):
         return error.message[:500]
     opening = re.split(r": |\n", error.message)[0]
-    quoted = r"""(?<!\w)(['"`])((?:\\.|.)*?)(?:\1(?!\w)|$)"""
-    return re.sub(quoted, lambda q: q[0] if _NAME.fullmatch(q[2]) else "...", opening[:300])
+    return _QUOTED.sub(
+        lambda quote: quote[0] if _NAME.fullmatch(quote[2]) else "...", opening[:300]
+    )
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
-
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = getattr(record, "fields", {})
-        when, message = datetime.fromtimestamp(record.created, UTC), super().format(record)
-        if self._as_json:
-            time, level = when.isoformat(timespec="milliseconds"), record.levelname.lower()
-            return json.dumps({"time": time, "level": level, "message": message, **fields})
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": super().format(record),
+        }
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
         # A path is the client's text, so anything unusual in it is escaped.
-        pairs = (
-            f"{k}={v if _BARE.fullmatch(str(v)) else json.dumps(v)}" for k, v in fields.items()
+        fields = " ".join(
+            f"{name}={value if _NEEDS_NO_QUOTES.fullmatch(str(value)) else json.dumps(value)}"
+            for name, value in getattr(record, "fields", {}).items()
         )
-        return f"{when.astimezone():%H:%M:%S} {' '.join(pairs) or message}"
+        return f"{self.formatTime(record, '%H:%M:%S')} {fields or super().format(record)}"
 
 
 def configure_logging(*, as_json: bool, verbose: bool) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(as_json))
+    handler = logging.StreamHandler()  # to stderr
+    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    # uvicorn warns twice about each offer of an upgrade, which is rightly ignored.
+    # uvicorn warns twice about each request that offers an upgrade, though ignoring it is correct.
     logging.getLogger("uvicorn.error").addFilter(
         lambda record: not re.search("upgrade request|WebSocket", str(record.msg))
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import asdict
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -9,13 +10,14 @@ from prometheus_client.registry import Collector
 from cortexlite.pool.pool import Pool
 from cortexlite.protocols.reply import Accumulator
 
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _FROM_WORKERS = {
     "waiting": (GaugeMetricFamily, "sequences_waiting", "Sequences or inputs in the queue"),
     "running": (GaugeMetricFamily, "sequences_running", "Sequences being decoded"),
     "cells_used": (GaugeMetricFamily, "kv_cells_used", "KV cells in use, cached prefixes too"),
     "drafted": (CounterMetricFamily, "draft_tokens", "Tokens drafted"),
     "drafts_accepted": (CounterMetricFamily, "draft_tokens_accepted", "Drafted tokens kept"),
+    "cells": (GaugeMetricFamily, "kv_cells", "KV cells in all"),
 }
 
 
@@ -28,13 +30,13 @@ class Metrics(Collector):
         self._prompt = self._counter("prompt_tokens", "Prompt tokens")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in the KV cache")
         self._completion = self._counter("completion_tokens", "Tokens generated")
-        self._reading = self._counter("prompt_seconds", "Time spent decoding prompts")
-        self._writing = self._counter("completion_seconds", "Time spent generating")
+        self._prefill = self._counter("prompt_seconds", "Time spent decoding prompts")
+        self._decode = self._counter("completion_seconds", "Time spent generating")
         self.first_token = Histogram(
             "cortexlite_time_to_first_token_seconds",
             "From a request's arrival to its first token",
             ["model"],
-            buckets=_SECONDS,
+            buckets=_FIRST_TOKEN_BUCKETS,
             registry=self._registry,
         )
 
@@ -44,22 +46,21 @@ class Metrics(Collector):
             self._prompt.labels(model).inc(accumulator.prompt_tokens)
             self._cached.labels(model).inc(accumulator.cached_tokens)
             self._completion.labels(model).inc(accumulator.completion_tokens)
-            self._reading.labels(model).inc(accumulator.prefill_seconds)
-            self._writing.labels(model).inc(accumulator.decode_seconds)
+            self._prefill.labels(model).inc(accumulator.prefill_seconds)
+            self._decode.labels(model).inc(accumulator.decode_seconds)
 
     def collect(self) -> Iterator[Metric]:
-        residents = {resident.model.name: resident for resident in self._pool.residents}
+        """Called for each scrape, to read the loaded models' current figures."""
+        figures = {}
+        for resident in self._pool.residents:
+            assert resident.worker and resident.profile
+            stats = asdict(resident.worker.stats)
+            figures[resident.model.name] = stats | {"cells": resident.profile.cells}
         for field, (kind, name, meaning) in _FROM_WORKERS.items():
             family = kind(f"cortexlite_{name}", meaning, labels=["model"])
-            for model, resident in residents.items():
-                assert resident.worker
-                family.add_metric([model], getattr(resident.worker.stats, field))
+            for model, values in figures.items():
+                family.add_metric([model], values[field])
             yield family
-        cells = GaugeMetricFamily("cortexlite_kv_cells", "KV cells in all", labels=["model"])
-        for model, resident in residents.items():
-            assert resident.profile
-            cells.add_metric([model], resident.profile.cells)
-        yield cells
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -1,4 +1,4 @@
-"""Who gets in: hosts, origins and the API key."""
+"""Checks a request's Host, Origin and API key."""
 
 import hashlib
 import hmac
@@ -25,18 +25,19 @@ def _is_loopback(name: str) -> bool:
     return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
 
 
-def _host_name(host: str) -> str:
+def _host_name(host: str) -> str | None:
+    """A Host header's name or address, without the port. None if the header is malformed."""
     found = _HOST.fullmatch(host.lower())
-    return found[1] or found[2] if found else ""
+    return (found[1] or found[2]) if found else None
 
 
 @dataclass(frozen=True)
 class Access:
-    bind: str = "127.0.0.1"
+    bind: str = "127.0.0.1"  # --host
     api_key: str | None = None
-    keyless: bool = False  # the operator says that no key is wanted, even off loopback
-    hosts: tuple[str, ...] = ()
-    origins: tuple[str, ...] = ()
+    keyless: bool = False  # --no-api-key
+    hosts: tuple[str, ...] = ()  # --allow-host
+    origins: tuple[str, ...] = ()  # --allow-origin
 
     def __post_init__(self) -> None:
         if not (_is_loopback(self.bind) or self.api_key or self.keyless):
@@ -46,23 +47,28 @@ class Access:
             )
 
     def check_host(self, host: str) -> None:
+        """Stop DNS rebinding, in which a web page points its own name at this server."""
         name = _host_name(host)
-        # Rebinding needs a name, so a server on the network may be called by any address.
-        by_address = _address(name) and not _is_loopback(self.bind)
-        allowed = {self.bind.lower(), *map(_host_name, self.hosts)} - {""}
-        if not (_is_loopback(name) or by_address or name in allowed or "*" in self.hosts):
+        allowed = name is not None and (
+            _is_loopback(name)
+            or name in (self.bind.lower(), *map(_host_name, self.hosts))
+            # Rebinding needs a name, so a server on the network may be called by any address.
+            or (_address(name) is not None and not _is_loopback(self.bind))
+        )
+        if not (allowed or "*" in self.hosts):
             raise Forbidden(f"The host {host[:100]!r} is not allowed. Add it with --allow-host.")
 
     def check_origin(self, origin: str, host: str) -> None:
-        scheme, _, rest = origin.lower().partition("://")
-        web = scheme in ("http", "https")
+        scheme, _, authority = origin.lower().partition("://")
+        name = _host_name(authority)
+        local_page = name is not None and _is_loopback(name)
         # With every host allowed, a rebound name would pass for our own page.
-        own_page = rest == host.lower() and "*" not in self.hosts
+        own_page = authority == host.lower() and "*" not in self.hosts
         listed = {allowed.lower().rstrip("/") for allowed in self.origins} & {origin.lower(), "*"}
         if not (
-            scheme in _APP_SCHEMES
-            or listed
-            or (web and (own_page or _is_loopback(_host_name(rest))))
+            listed
+            or scheme in _APP_SCHEMES
+            or (scheme in ("http", "https") and (own_page or local_page))
         ):
             raise Forbidden(
                 f"The origin {origin[:100]!r} is not allowed. Add it with --allow-origin."

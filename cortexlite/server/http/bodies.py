@@ -1,4 +1,4 @@
-"""Receives requests' bodies, within the limits on one and on all together."""
+"""Receives and decompresses request bodies, within the limits on size and time."""
 
 import asyncio
 import gzip
@@ -10,15 +10,15 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, Overloaded, TooLarge, TooSlow
 from cortexlite.server.http.exchange import Exchange, off_loop
 
-_GZIP_RATIO = 100  # beyond which unpacking is quick for what it makes
+_GZIP_RATIO = 100  # a guess at how much a body grows, to choose whether it inflates on a thread
 
 
 class BodyReader:
     def __init__(self) -> None:
-        self._receiving = 0
+        self._receiving = 0  # bytes, of all the bodies that are still arriving
 
     async def read(self, exchange: Exchange, receive: Any) -> bool:
-        """False if the client left first."""
+        """Set `exchange.body`. Returns False if the client disconnected first."""
         await _check_size(exchange, int(exchange.headers.get("content-length", 0)))
         parts, size, more = [], 0, True
         try:
@@ -35,29 +35,30 @@ class BodyReader:
                     if size > limits.SMALL_BYTES and self._receiving > limits.RECEIVING_BYTES:
                         raise Overloaded("Too many large requests are arriving. Try again shortly.")
             exchange.body = b"".join(parts)
-            await _unpack(exchange)
+            await _decompress(exchange)
         except TimeoutError:
             exchange.reply_headers["connection"] = "close"
             raise TooSlow(f"The body took more than {limits.BODY_SECONDS} s to arrive.") from None
         finally:
             self._receiving -= size
-            parts.clear()  # an error's traceback would keep them
+            parts.clear()  # an error's traceback would keep them in memory
         return True
 
 
-async def _limit(exchange: Exchange) -> int:
+async def _size_limit(exchange: Exchange) -> int:
     return limits.IMAGE_BODY_BYTES if await exchange.service.sees() else limits.BODY_BYTES
 
 
 async def _check_size(exchange: Exchange, size: int) -> None:
-    if size > limits.BODY_BYTES and size > (limit := await _limit(exchange)):
+    # The first comparison spares most requests the search for a model that takes images.
+    if size > limits.BODY_BYTES and size > (limit := await _size_limit(exchange)):
         raise TooLarge(f"The body is larger than {limit} bytes.", code="request_too_large")
 
 
-async def _unpack(exchange: Exchange) -> None:
+async def _decompress(exchange: Exchange) -> None:
     encoding = exchange.headers.get("content-encoding", "identity").lower()
     if exchange.body and encoding in ("gzip", "x-gzip"):
-        limit = await _limit(exchange)
+        limit = await _size_limit(exchange)
         exchange.body = await off_loop(
             _GZIP_RATIO * len(exchange.body), _inflate, exchange.body, limit
         )

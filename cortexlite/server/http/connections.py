@@ -1,8 +1,8 @@
-"""Closes a connection that is slow to send a request's headers, which uvicorn would wait for."""
+"""Closes a connection that is too slow to send its headers. uvicorn has no such timeout."""
 
 import asyncio
 
-# Not httptools, which drops the body of a request that offers an upgrade, as Java's do.
+# h11, because httptools drops the body of a request that offers an upgrade, as Java's client does.
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from cortexlite.ipc import limits

@@ -56,10 +56,11 @@ async def completions(exchange: Exchange, request: CompletionRequest) -> None:
 async def embeddings(exchange: Exchange, request: EmbeddingRequest) -> EmbeddingList:
     """Turn texts or token ids into unit vectors."""
     model = await exchange.service.model(request.model, "embedding")
-    foreign = exchange.service.tiktoken.get(model.entry.tiktoken or "")
-    if model.entry.tiktoken and not foreign:
+    # Some clients send tiktoken's token ids, which must be decoded to text for this model.
+    decode_ids = exchange.service.tiktoken.get(model.entry.tiktoken or "")
+    if model.entry.tiktoken and not decode_ids:
         raise Unavailable(f"The tiktoken encoding '{model.entry.tiktoken}' could not be loaded.")
-    job = await off_loop(exchange.request_size, request.to_job, foreign)
+    job = await off_loop(exchange.request_size, request.to_job, decode_ids)
     accumulator = await run_job(exchange, model, job)
     return await off_loop(accumulator.size, embedding_list, request, model.name, accumulator)
 
@@ -83,8 +84,8 @@ async def rerank_v2(exchange: Exchange, request: RerankRequest) -> Ranking:
 @table.route("POST", "/infill", body=InfillRequest, reply=dict[str, Any] | list[dict[str, Any]])
 async def infill(exchange: Exchange, request: InfillRequest) -> None:
     """Fill in the middle of a file, as llama-server does for editors."""
-    service = exchange.service
-    model = await service.model((await service.named_or_only(request.model)).name, "generation")
+    found = await exchange.service.named_or_only(request.model)
+    model = await exchange.service.model(found.name, "generation")  # checks the model's task
     reply = InfillReply(request, model.name)
     await generate(exchange, model, request.to_job(), reply, stream=request.stream)
 
@@ -119,9 +120,8 @@ async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Detokeni
 @table.route("GET", "/tokenizer_info", reply=dict[str, str | None], query=("model",))
 async def tokenizer_info(exchange: Exchange, model: str | None) -> dict[str, str | None]:
     """Describe a model's special tokens and chat template."""
-    service = exchange.service
-    found = await service.named_or_only(model)
-    return _tokenizer(found, await service.pool.start(found))
+    found = await exchange.service.named_or_only(model)
+    return _tokenizer(found, await exchange.service.pool.start(found))
 
 
 def _tokenizer(model: Model, ready: Ready) -> dict[str, str | None]:

@@ -75,7 +75,8 @@ async def embed(exchange: Exchange, request: EmbedRequest) -> Embedded:
 async def embed_one(exchange: Exchange, request: OldEmbedRequest) -> OldEmbedded:
     """Turn one text into a unit vector."""
     newer = EmbedRequest(model=request.model, input=request.prompt, keep_alive=request.keep_alive)
-    return OldEmbedded(next(iter((await embed(exchange, newer)).embeddings), ()))
+    vectors = (await embed(exchange, newer)).embeddings
+    return OldEmbedded(vectors[0] if vectors else ())
 
 
 @table.route("GET", "/api/tags", reply=Tags)
@@ -138,7 +139,7 @@ async def version(exchange: Exchange) -> dict[str, str]:
 @table.route("POST", "/api/push")
 @table.route("POST", "/api/copy")
 @table.route("POST", "/api/create")
-async def not_offered(exchange: Exchange, id: str = "") -> NoReturn:
+async def not_offered(exchange: Exchange, id: str | None = None) -> NoReturn:
     """Not offered. A catalog entry does what a Modelfile or a copy would."""
     raise InvalidInput(
         "cortexlite does not offer create, copy or push. To give a model another name, a system "
@@ -147,6 +148,10 @@ async def not_offered(exchange: Exchange, id: str = "") -> NoReturn:
 
 
 async def _load_or_unload(exchange: Exchange, request: ModelUse) -> str:
+    """A request without input unloads the model if `keep_alive` is 0, and otherwise loads it.
+
+    Returns the `done_reason` of the reply.
+    """
     service = exchange.service
     if request.idle_seconds == 0:
         exchange.model, _ = await service.stop(request.model)
