@@ -21,8 +21,6 @@ from cortexlite.server.service import Service
 if TYPE_CHECKING:
     import uvicorn
 
-    from cortexlite.server.http.gate import Gate
-
 log = logging.getLogger("cortexlite")
 
 
@@ -55,7 +53,7 @@ async def serve(
     # Retrieve the error of a load that a stop cuts short, or asyncio would log it.
     loading.add_done_callback(lambda done: done.cancelled() or done.exception())
     # Importing the web framework takes as long as loading a small model, so the two overlap.
-    gate, http = await asyncio.to_thread(_build, service, access)
+    http = await asyncio.to_thread(_build, service, access)
     serving = asyncio.create_task(http.serve([listener]))
     background = [asyncio.create_task(service.watch())]
     if sys.platform != "win32":
@@ -73,11 +71,13 @@ async def serve(
         await stop
         service.phase = "draining"
         log.info("Stopping. Running requests have %g s; a second signal ends them.", drain_seconds)
-        idle: asyncio.Future[Any] = asyncio.create_task(gate.idle.wait())
-        await asyncio.wait(
-            [idle, hurry], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED
+        # uvicorn has a task for each request. The gate refuses new requests from here on.
+        running: asyncio.Future[Any] = asyncio.gather(
+            *http.server_state.tasks, return_exceptions=True
         )
-        idle.cancel()
+        await asyncio.wait(
+            [running, hurry], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED
+        )
     finally:
         for task in background:
             task.cancel()
@@ -104,7 +104,7 @@ def _stop_requests(lifeline: Lifeline | None) -> tuple[asyncio.Future[None], asy
     return stop, hurry
 
 
-def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
+def _build(service: Service, access: Access) -> "uvicorn.Server":
     import uvicorn
 
     from cortexlite.server.app import create_app
@@ -114,9 +114,8 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
         # On a signal uvicorn would stop listening at once, but /health must answer while draining.
         capture_signals = nullcontext  # type: ignore[assignment]
 
-    gate = create_app(service, access)
     config = uvicorn.Config(
-        gate,
+        create_app(service, access),
         interface="asgi3",
         http=HeaderTimeoutProtocol,
         ws="none",
@@ -131,7 +130,7 @@ def _build(service: Service, access: Access) -> "tuple[Gate, uvicorn.Server]":
     config.load()
     # A garbage collection pauses every request. This keeps the imported libraries out of it.
     gc.freeze()
-    return gate, HttpServer(config)
+    return HttpServer(config)
 
 
 def _announce(listener: socket.socket, *, sidecar: bool) -> None:

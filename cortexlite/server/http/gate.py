@@ -34,20 +34,15 @@ class Gate:
         public: frozenset[str],
     ) -> None:
         """`public` has the paths that need no API key, besides the health checks."""
-        self.idle = asyncio.Event()  # set while no request is in progress
-        self.idle.set()
         self._app = app
         self._service = service
         self._access = access
         self._dialect_of = dialect_of
         self._keyless = public | set(_HEALTH)
-        self._active = 0
         self._bodies = BodyReader()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         exchange = Exchange(self._service, self._dialect_of(scope["path"]), scope, send)
-        self._active += 1
-        self.idle.clear()
         try:
             await self._handle(exchange, scope, receive)
         except Exception as error:
@@ -61,9 +56,6 @@ class Gate:
             if exchange.status is None:
                 await exchange.fail(error)
         finally:
-            self._active -= 1
-            if not self._active:
-                self.idle.set()
             self._log_and_count(exchange, scope)
 
     async def _handle(self, exchange: Exchange, scope: Any, receive: Any) -> None:
