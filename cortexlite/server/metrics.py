@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from msgspec.structs import asdict
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -24,8 +24,8 @@ _FROM_WORKERS = {
 class Metrics(Collector):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
         self._requests = self._counter("requests", "Requests answered", "status")
         self._prompt = self._counter("prompt_tokens", "Prompt tokens")
         self._cached = self._counter("cached_tokens", "Prompt tokens found in the KV cache")
@@ -37,7 +37,7 @@ class Metrics(Collector):
             "From a request's arrival to its first token",
             ["model"],
             buckets=_FIRST_TOKEN_BUCKETS,
-            registry=self._registry,
+            registry=self.registry,
         )
 
     def count_request(self, model: str, status: int, accumulator: Accumulator | None) -> None:
@@ -62,8 +62,5 @@ class Metrics(Collector):
                 family.add_metric([model], values[field])
             yield family
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"cortexlite_{name}", meaning, ["model", *labels], registry=self._registry)
+        return Counter(f"cortexlite_{name}", meaning, ["model", *labels], registry=self.registry)

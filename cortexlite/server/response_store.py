@@ -50,7 +50,7 @@ class Stored(NamedTuple):
 
 
 class DamagedStore(Unavailable):
-    pass
+    """The file, or one response in it, needs `doctor --repair`."""
 
 
 class ResponseStore:

@@ -1,6 +1,6 @@
 """Health and metrics."""
 
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cortexlite.ipc.errors import Unavailable
 from cortexlite.protocols.openai.failures import OPENAI
@@ -24,4 +24,4 @@ async def health(exchange: Exchange) -> dict[str, str]:
 async def metrics(exchange: Exchange) -> None:
     """Prometheus metrics."""
     await exchange.start(200, {"content-type": CONTENT_TYPE_LATEST})
-    await exchange.write(exchange.service.metrics.render(), last=True)
+    await exchange.write(generate_latest(exchange.service.metrics.registry), last=True)
