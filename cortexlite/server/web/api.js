@@ -1,6 +1,6 @@
 // Requests to the server that served this page.
 
-/** Where the browser refuses storage, things last as long as the page. */
+/** The named storage or, if the browser refuses it, an object that lasts as long as the page. */
 export function storage(name) {
   try {
     return window[name];
@@ -11,18 +11,20 @@ export function storage(name) {
 
 export const secrets = storage("sessionStorage");
 export const key = () => secrets.apiKey;
-const away = () => Object.assign(new Error("The server went away."), { away: true });
+const unreachable = () => Object.assign(new Error("The server went away."), { unreachable: true });
 
-/** A failure of the connection, and not of the request or by the user's wish, is `away`. */
-const overNetwork = (promise) => promise.catch((error) => Promise.reject(error.name === "AbortError" ? error : away()));
+/** Report any failure of `promise` as an unreachable server, unless it was aborted. */
+const overNetwork = (promise) => promise.catch((error) => Promise.reject(error.name === "AbortError" ? error : unreachable()));
 
 async function request(path, body, signal) {
-  const headers = { "content-type": "application/json", ...(!body && { "x-poll": "1" }) };
+  const headers = { "content-type": "application/json" };
+  if (!body) headers["x-poll"] = "1"; // keeps the page's polling out of the server's log
+  // A header's characters are sent as bytes, so the key is spelled in UTF-8 first.
   if (key()) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key()))}`;
   const options = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
   const reply = await overNetwork(fetch(path, options));
   if (!reply.ok) {
-    const { error } = await overNetwork(reply.json()); // a proxy's own page is no JSON
+    const { error } = await overNetwork(reply.json()); // a proxy's error page is not JSON
     throw Object.assign(new Error(error.message), { status: reply.status, code: error.code });
   }
   return reply;
@@ -44,5 +46,5 @@ export async function* events(path, body, signal) {
       yield event;
     }
   }
-  throw away();
+  throw unreachable();
 }

@@ -40,7 +40,7 @@ export class Choice {
       this.#thinking.hidden = false;
       this.#thought.append(delta.reasoning_content);
     }
-    this.#tokens.push(...(logprobs?.content ?? []).map((token) => ({ token, unseen: token.bytes.length })));
+    this.#tokens.push(...(logprobs?.content ?? []).map((token) => ({ token, bytesLeft: token.bytes.length })));
     this.text += delta.content ?? "";
     for (const character of delta.content ?? "") this.#write(character);
     this.finish = finish_reason;
@@ -54,7 +54,7 @@ export class Choice {
     if (target.lastChild instanceof Text) target.lastChild.appendData(character);
     else target.append(character);
     for (let bytes = encoder.encode(character).length; bytes && this.#tokens.length; bytes--) {
-      if (--this.#tokens[0].unseen <= 0) this.#tokens.shift();
+      if (--this.#tokens[0].bytesLeft <= 0) this.#tokens.shift();
     }
   }
 
@@ -62,7 +62,7 @@ export class Choice {
     const band = BANDS.findIndex((floor) => Math.exp(logprob) >= floor);
     const odds = (one) => `${JSON.stringify(one.token)} ${percent(one.logprob)}`;
     const title = `${odds({ token, logprob })}\nLikeliest: ${top_logprobs.map(odds).join(", ")}`;
-    this.#body.tabIndex = 0; // one stop for the whole reply, and then the arrow keys
+    this.#body.tabIndex = 0; // one tab stop for the whole reply; the arrow keys move between tokens
     return this.#body.appendChild(element("span", { className: `p${band}`, title }));
   }
 

@@ -1,4 +1,4 @@
-// The page's work, kept in this browser. IndexedDB has room for images, where localStorage has not.
+// Saves the chat in this browser. It uses IndexedDB, because localStorage has no room for images.
 
 const VERSION = 1;
 const settled = (request) =>

@@ -27,12 +27,12 @@ async function attach(files) {
   setAttached([...attached, ...urls]);
 }
 
-const take = (files, event) => files.length && showingErrors(() => attach([...files]))(event);
+const attachFiles = (files, event) => files.length && showingErrors(() => attach([...files]))(event);
 byId("attach").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
-  take(target.files);
+  attachFiles(target.files);
   target.value = "";
 };
-addEventListener("paste", (event) => event.clipboardData.types.includes("text/plain") || take(event.clipboardData.files, event));
+addEventListener("paste", (event) => event.clipboardData.types.includes("text/plain") || attachFiles(event.clipboardData.files, event));
 addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
-addEventListener("drop", (event) => take(event.dataTransfer.files, event));
+addEventListener("drop", (event) => attachFiles(event.dataTransfer.files, event));

@@ -1,4 +1,4 @@
-// The models, the catalog and the pulls. They follow the server, whoever changes them.
+// The lists of models, catalog entries and pulls. They are polled, since other clients change them too.
 
 import { call } from "./api.js";
 import { askForKey, byId, element, showingErrors } from "./page.js";
@@ -8,22 +8,24 @@ const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(1)} GB` : `${Ma
 const picker = byId("model");
 const busy = new Map(); // by model: what its button says meanwhile
 const watched = new Map(); // by pull: when it was last seen, and how far it was
-let [models, wanted, latest] = [[], "", 0];
+let models = [];
+let wanted = ""; // the model that the user chose, which may not be served now
+let latestPoll = 0; // so that a slow poll does not draw over a newer one
 
 export const chosenModel = () => models.find((model) => model.id === picker.value);
 export const wantModel = (id) => (wanted = id ?? "");
 export const wantedModel = () => wanted;
 
 export async function showModels() {
-  const turn = ++latest;
+  const poll = ++latestPoll;
   try {
     const signal = AbortSignal.timeout(20_000);
     const library = await call("v1/library", undefined, signal);
     const { data } = await call("v1/models", undefined, signal);
-    if (turn === latest) draw(data, library);
+    if (poll === latestPoll) draw(data, library);
     byId("away").hidden = true;
   } catch (error) {
-    byId("away").hidden = !(error.away || error.status === 503);
+    byId("away").hidden = !(error.unreachable || error.status === 503);
     throw error;
   }
 }
@@ -40,17 +42,21 @@ function draw(cards, { catalog, catalog_problem, pulls }) {
   }
   sync(picker, chats.length ? chats.map(({ id }) => new Option(id, id)) : [new Option("No chat model yet", "")]);
   const ids = chats.map((model) => model.id);
-  picker.value = ids.includes(wanted) ? wanted : ids.includes(picker.value) ? picker.value : (ids[0] ?? "");
+  picker.value = [wanted, picker.value, ...ids].find((id) => ids.includes(id)) ?? "";
   showAttach();
   const running = pulls.filter((pull) => !pull.model);
   sync(byId("models"), models.map(modelRow));
   sync(byId("pulls"), running.map(pullRow));
-  sync(byId("catalog"), catalog.filter((offer) => !running.some((pull) => pull.id === offer.id)).map(catalogRow));
+  sync(byId("catalog"), catalog.filter((entry) => !running.some((pull) => pull.id === entry.id)).map(catalogRow));
   byId("catalog-problem").textContent = catalog_problem ? `The last good catalog is in use. ${catalog_problem}` : "";
   if (byId("welcome").hidden !== chats.length > 0) {
     byId("welcome").hidden = chats.length > 0;
-    if (chats.length) byId("more").append(byId("catalog")), byId("more").before(byId("pulls"));
-    else byId("welcome").append(byId("pulls"), byId("catalog"));
+    if (chats.length) {
+      byId("more").append(byId("catalog"));
+      byId("more").before(byId("pulls"));
+    } else {
+      byId("welcome").append(byId("pulls"), byId("catalog"));
+    }
     byId("more").hidden = !chats.length;
   }
 }

@@ -26,7 +26,7 @@ export const showingErrors = (action) => async (event) => {
     await action(event);
   } catch (error) {
     if (error.status === 401) askForKey();
-    else if (!error.away || !byId("away")) byId("problem").textContent = error.message;
+    else if (!error.unreachable || !byId("away")) byId("problem").textContent = error.message;
   }
 };
 
@@ -34,14 +34,14 @@ export const showingErrors = (action) => async (event) => {
 export function start(load) {
   byId("unlock").onsubmit = showingErrors(async () => {
     const given = byId("key").value.trim();
-    const unseen = given.match(/[\p{C}\p{Z}]/u)?.[0];
+    const invisible = given.match(/[\p{C}\p{Z}]/u)?.[0];
     try {
       secrets.apiKey = given.replace(/\p{Cc}/gu, "?");
       await load();
     } catch (error) {
       if (error.status !== 401) throw error;
       delete secrets.apiKey;
-      byId("key-problem").textContent = `That key is wrong.${unseen ? " It has an invisible character or a space in it." : ""}`;
+      byId("key-problem").textContent = `That key is wrong.${invisible ? " It has an invisible character or a space in it." : ""}`;
       return byId("key").select();
     }
     byId("key-problem").textContent = byId("key").value = "";

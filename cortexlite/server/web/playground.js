@@ -2,9 +2,9 @@
 
 import { events, key, storage } from "./api.js";
 import { load, save } from "./database.js";
+import { attached, setAttached } from "./images.js";
 import { chosenModel, showModels, wantedModel, wantModel } from "./models.js";
 import { byId, showingErrors, start } from "./page.js";
-import { attached, setAttached } from "./images.js";
 import { asCurl, asPython } from "./snippets.js";
 import { Turn } from "./turn.js";
 
@@ -51,7 +51,7 @@ function send() {
 async function ask(question, images) {
   const turn = new Turn(question, images, settings(), retry);
   const body = { ...request(turns, turn), stream: true, stream_options: { include_usage: true } };
-  const own = (running = new AbortController());
+  running = new AbortController();
   sentAt = performance.now();
   turns.push(turn);
   log.append(turn.view);
@@ -59,11 +59,12 @@ async function ask(question, images) {
   changed();
   log.scrollTop = log.scrollHeight;
   try {
-    await follow(turn, events("v1/chat/completions", body, own.signal));
+    await follow(turn, events("v1/chat/completions", body, running.signal));
   } catch (error) {
     if (error.name === "AbortError") turn.mark("stopped", "Stopped.");
     else if (![400, 401, 404, 413].includes(error.status)) turn.mark("failed", error.message);
     else {
+      // The request itself was refused, so give the message back to be edited.
       turns = turns.filter((other) => other !== turn);
       turn.view.remove();
       message.value = [question, message.value].filter(Boolean).join("\n");

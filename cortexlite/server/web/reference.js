@@ -21,7 +21,8 @@ function describe(schema, schemas) {
 
 function fields(schema, schemas) {
   const required = (name) => Boolean(schema.required?.includes(name));
-  const entries = Object.entries(schema.properties ?? {}).sort(([a], [b]) => required(b) - required(a));
+  const all = Object.entries(schema.properties ?? {});
+  const entries = [...all.filter(([name]) => required(name)), ...all.filter(([name]) => !required(name))];
   const rows = entries.map(([name, field]) => {
     const notes = [
       field["x-default"] && !required(name) && ["Default: ", field["x-default"], ". "],

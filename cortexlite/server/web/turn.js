@@ -1,8 +1,8 @@
 // One question and its choices.
 
 import { Choice } from "./choice.js";
-import { element } from "./page.js";
 import { thumbnail } from "./images.js";
+import { element } from "./page.js";
 
 let count = 0;
 
@@ -51,7 +51,7 @@ export class Turn {
     return { role: "user", content: parts.length ? [...parts, { type: "text", text: this.question }] : this.question };
   }
 
-  /** What later requests carry of it. A turn that failed, or has no reply, is left out. */
+  /** Its messages in later requests. A turn that failed, or has no reply, is left out. */
   get messages() {
     const { text } = this.choices.find((choice) => choice.picker.checked);
     return text && this.state !== "failed" ? [this.userMessage, { role: "assistant", content: text }] : [];
