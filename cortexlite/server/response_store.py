@@ -58,11 +58,12 @@ class ResponseStore:
         self.path = path
         self._keep_days = keep_days
 
-    def check(self) -> None:
-        """Fail if the store cannot be opened for writing, before a reply is generated in vain."""
+    def check(self, response_id: str) -> None:
+        """Write a trial row and take it back, so that no reply is generated in vain."""
         try:
-            with self._transaction():
-                pass
+            with self._transaction() as db:
+                _insert(db, response_id, Stored(b"", [response_id.encode()]), self._expiry())
+                db.rollback()
         except CortexliteError as error:
             kind = NoSpace if isinstance(error, NoSpace) else Unavailable
             raise kind(

@@ -56,7 +56,7 @@ async def create_response(exchange: Exchange, request: ResponseRequest) -> None:
         store.put(reply.response.id, Stored(body, list(map(msgspec.json.encode, items))))
 
     if store:
-        await _on_store_thread(store.check)
+        await _on_store_thread(store.check, reply.response.id)
     save = partial(_on_store_thread, put, store) if store else None
     await generate(exchange, model, job, reply, stream=request.stream, save=save)
 
