@@ -19,7 +19,7 @@ from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NoSpace
 
 
-class _Response(msgspec.Struct):
+class _ResultResponse(msgspec.Struct):
     status_code: int
     request_id: str
     body: msgspec.Raw
@@ -28,7 +28,7 @@ class _Response(msgspec.Struct):
 class _Result(msgspec.Struct):
     id: str
     custom_id: str | None
-    response: _Response | None
+    response: _ResultResponse | None
     error: dict[str, str | int] | None
 
 
@@ -65,7 +65,7 @@ class Results:
             os.fsync(self._file.fileno())
 
     def write_response(self, request: Request, status: int, request_id: str, body: bytes) -> None:
-        self._write(request, _Response(status, request_id, msgspec.Raw(body)), None)
+        self._write(request, _ResultResponse(status, request_id, msgspec.Raw(body)), None)
 
     def write_invalid(self, request: Request) -> None:
         self._write(
@@ -79,7 +79,7 @@ class Results:
         )
 
     def _write(
-        self, request: Request, response: _Response | None, error: dict[str, str | int] | None
+        self, request: Request, response: _ResultResponse | None, error: dict[str, str | int] | None
     ) -> None:
         result = _Result(f"{self._id_prefix}_{request.number}", request.custom_id, response, error)
         line = memoryview(msgspec.json.encode(result) + b"\n")

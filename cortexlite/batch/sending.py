@@ -15,12 +15,12 @@ _IN_FLIGHT = 64  # as many sequences as a model decodes at once
 _MAX_UNAVAILABLE = 6  # the run stops at this many 503s for one request
 
 
-class _Usage(msgspec.Struct):
+class _TokenCount(msgspec.Struct):
     total_tokens: int = 0
 
 
 class _Body(msgspec.Struct):
-    usage: _Usage | None = None
+    usage: _TokenCount | None = None
 
 
 async def send_all(

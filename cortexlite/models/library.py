@@ -10,7 +10,7 @@ from cortexlite.models import added
 from cortexlite.models.catalog import catalog_files, load_catalog
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.install.installer import Installer
-from cortexlite.models.inventory.scan import Inventory, Scanner
+from cortexlite.models.inventory.scan import Inventory, DiskScanner
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
 from cortexlite.models.reference import HubReference
@@ -23,7 +23,7 @@ class Library:
         self.problem: str | None = None  # why the catalog in use is not the one on disk
         self._stamps = self._stamp()
         self.catalog = load_catalog(self._catalogs)
-        self.scanner = Scanner(folders := list(folders))
+        self.scanner = DiskScanner(folders := list(folders))
         for folder in folders:
             if not folder.is_dir():
                 raise InvalidInput(f"--models-dir {folder} is not a folder.")

@@ -22,7 +22,7 @@ from cortexlite.models.reference import (
 )
 
 
-class Scanner:
+class DiskScanner:
     """Scans each repo and folder once, and again only when its GGUF files have changed."""
 
     def __init__(self, folders: Sequence[Path]) -> None:

@@ -30,7 +30,7 @@ def damage(file: Path) -> str | None:
     try:
         read_header(file)
     except Damaged as error:
-        return error.message
+        return error.problem
     return None
 
 

@@ -41,7 +41,7 @@ def in_models(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
                 remedy = f"Replace it{f', in {model.app}' if model.app else ''}."
                 if cleanup.replaceable(file):
                     remedy = f"Run 'cortexlite pull {model.name}', which sets it aside."
-                yield Finding(problem.removesuffix(" Download it again."), remedy)
+                yield Finding(problem, remedy)
             seen.add(file)
     for name, entry in catalog.items():
         if Path(entry.origin).is_absolute() and not Path(entry.origin).exists():

@@ -28,7 +28,7 @@ class _Attempt(NamedTuple):
     cost: float
 
 
-class _Record:
+class _DraftHistory:
     """How drafting has gone for one sequence. Costs are in steps of the large model."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -80,7 +80,7 @@ class DraftModel:
         self._recurrent = recurrent
         self._cached = np.empty(0, np.int64)
         self._before_guessing: tuple[int, State | None] = (0, None)
-        self._record: _Record | None = None
+        self._record: _DraftHistory | None = None
         self._last: _Attempt | None = None
 
     def speedup(self, sequence: Sequence) -> float:
@@ -120,9 +120,9 @@ class DraftModel:
         self._last = _Attempt(len(sequence), guesses, len(draft), spent)
         return draft
 
-    def _record_of(self, sequence: Sequence) -> _Record:
+    def _record_of(self, sequence: Sequence) -> _DraftHistory:
         if not self._record or self._record.sequence is not sequence:
-            self._record = _Record(sequence)
+            self._record = _DraftHistory(sequence)
         elif self._last:
             self._record.score(self._last)
         self._last = None
