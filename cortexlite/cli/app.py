@@ -11,6 +11,7 @@ import typer
 from cortexlite import __version__
 from cortexlite.cli import batch, connect, doctor, models, remote, run, serve
 from cortexlite.cli.options import with_flag_groups
+from cortexlite.cli.output import printable
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
 
 app = typer.Typer(
@@ -88,6 +89,4 @@ def main() -> None:
         _redirect_llama_server_flags(sys.argv[1:])
         app(prog_name="cortexlite")
     except CortexliteError as error:
-        from cortexlite.cli.output import printable
-
         sys.exit(f"Error: {printable(' '.join(error.message.splitlines()))}")

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 from urllib.parse import quote
 
 import typer
@@ -11,15 +11,12 @@ from cortexlite.cli.load_flags import LoadFlags
 from cortexlite.cli.options import (
     Catalogs,
     Folders,
-    open_library,
 )
-from cortexlite.cli.output import progress_bars, say
+from cortexlite.cli.output import batch_progress, progress_bars, say
 from cortexlite.cli.remote import Remote, own_server
 from cortexlite.ipc.errors import CortexliteError, NotFound
-
-if TYPE_CHECKING:
-    from cortexlite.models.library import Library
-    from cortexlite.models.model import Model
+from cortexlite.models.library import Library
+from cortexlite.models.model import Model
 
 
 def batch(
@@ -44,12 +41,11 @@ def batch(
     from cortexlite.batch.input_file import InputFile
     from cortexlite.batch.results import Results
     from cortexlite.batch.sending import send_all
-    from cortexlite.cli.output import batch_progress
 
     with InputFile(requests) as source, Results(output, source) as results, ExitStack() as stack:
         if results.count:
             say(f"{results.count} of {source.count} requests were done before.")
-        library, wanted = open_library(catalog, models_dir), source.models()
+        library, wanted = Library(catalog, models_dir), source.models()
         flags = list(load.typed().values())
         if wanted and (flags or catalog or models_dir or not _serves(remote, library, wanted)):
             found = _install(library, wanted)
@@ -62,7 +58,7 @@ def batch(
         say(f"{output} has {results.count} results, and {results.failures} of them are errors.")
 
 
-def _install(library: "Library", names: list[str]) -> dict[str, "Model"]:
+def _install(library: Library, names: list[str]) -> dict[str, Model]:
     """Fetch the names that are in the catalog. A file of requests may not fetch any other repo."""
     found = {}
     for name in names:
@@ -72,7 +68,7 @@ def _install(library: "Library", names: list[str]) -> dict[str, "Model"]:
     return found
 
 
-def _serves(remote: Remote, library: "Library", names: list[str]) -> bool:
+def _serves(remote: Remote, library: Library, names: list[str]) -> bool:
     """Whether a server is running, and lacks none of these models that our own would have."""
     if not remote.cards():
         return False

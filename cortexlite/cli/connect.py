@@ -8,17 +8,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 import typer
 
 from cortexlite.cli.options import (
-    DEFAULT_HOST,
-    DEFAULT_PORT,
-    ApiKey,
-    Host,
-    Port,
     flag,
-    open_library,
 )
 from cortexlite.cli.output import printable, say
 from cortexlite.cli.remote import NoServer, Remote
 from cortexlite.ipc.errors import InvalidInput, NotFound, did_you_mean
+from cortexlite.models.library import Library
+from cortexlite.pool.sizing import wanted_context
 
 Program = Literal[
     "codex",
@@ -57,19 +53,17 @@ def connect(
         str | None,
         flag("--model", "Default: a loaded chat model, or else the first.", metavar="MODEL"),
     ] = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    api_key: ApiKey = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Print the settings that point a program at this server. No file is changed."""
-    remote = Remote(host, port, api_key)
     try:
         cards = remote.call("models")["data"]
     except NoServer as error:
         say(f"{error.message} These settings are for its defaults.")
         cards = _installed_cards()
     card = _choose_model([card for card in cards if "chat" in card["capabilities"]], model)
-    target = Target(remote.url, api_key or "none", card["id"], card["context_length"])
+    target = Target(remote.url, remote.api_key or "none", card["id"], card["context_length"])
     instructions, settings = _PROGRAMS[program]
     if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
         say(f"A context of {target.context} tokens is too small for {program}'s own prompt.")
@@ -78,11 +72,10 @@ def connect(
 
 
 def _installed_cards() -> list[dict[str, Any]]:
-    from cortexlite.pool.sizing import wanted_context
 
     return [
         {"id": m.name, "capabilities": m.capabilities, "context_length": wanted_context(m, None)}
-        for m in open_library(None, None).installed()
+        for m in Library().installed()
         if m.readable
     ]
 

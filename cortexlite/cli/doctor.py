@@ -3,17 +3,26 @@
 import platform
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, open_library
-from cortexlite.cli.output import print_json, print_table, printable, say
+from cortexlite.cli.options import AsJson, Catalogs, CpuKernels
+from cortexlite.cli.output import print_result, print_table, printable, say
+from cortexlite.home import home, hub_cache
 from cortexlite.ipc.errors import CortexliteError, format_size
-
-if TYPE_CHECKING:
-    from cortexlite.models.upkeep.health import Finding
+from cortexlite.ipc.loading import Build, Probe
+from cortexlite.models.library import Library
+from cortexlite.models.upkeep.health import (
+    BY_REPAIR,
+    Finding,
+    in_models,
+    in_records,
+    set_aside_files,
+)
+from cortexlite.pool.machine import default_threads, total_memory
 
 
 def doctor(
@@ -28,15 +37,10 @@ def doctor(
     import asyncio
     from importlib.metadata import version
 
-    import msgspec
-
-    from cortexlite.home import home, hub_cache
-    from cortexlite.models.upkeep.health import set_aside_files
-    from cortexlite.pool.machine import default_threads, total_memory
-    from cortexlite.pool.worker import probe
+    from cortexlite.pool.worker import ask_once
 
     problems, installed = _examine(catalog, repair=repair)
-    build = asyncio.run(probe(kernels))
+    build = asyncio.run(ask_once(Probe(kernels), Build))
     facts = {
         "cortexlite": __version__,
         "python": platform.python_version(),
@@ -53,9 +57,9 @@ def doctor(
         "installed_models": installed,
     }
     if as_json:
-        return print_json(
-            facts | {"problems": problems, "set_aside": list(map(str, set_aside_files()))}
-        )
+        facts |= {"problems": problems, "set_aside": list(map(str, set_aside_files()))}
+        print_result(facts, [], as_json=True)
+        return
     if fallback := facts.pop("kernels_fallback"):
         facts["kernels"] = f"llama (ours are off, because {fallback})"
     gpus = [f"{gpu.description} ({format_size(gpu.free)} free)" for gpu in build.gpus]
@@ -74,32 +78,29 @@ def doctor(
 
 def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[str, str]], int]:
     """The problems that are left, and how many models are installed."""
-    from cortexlite.models.upkeep import health
 
     problems = []
     installed = []
 
-    def deal_with(findings: Iterable[health.Finding]) -> None:
+    def deal_with(findings: Iterable[Finding]) -> None:
         for finding in findings:
             if repair and finding.repair:
                 say(finding.repair())
             else:
                 problems.append({"problem": finding.problem, "remedy": finding.remedy})
 
-    deal_with(health.in_records())
+    deal_with(in_records())
     deal_with(_in_response_store())
     try:
-        library = open_library(catalogs, None)
+        library = Library(catalogs)
         installed = library.installed()
-        deal_with(health.in_models(library.catalog, installed))
+        deal_with(in_models(library.catalog, installed))
     except CortexliteError as error:
         problems.append({"problem": error.message, "remedy": "Then run 'cortexlite doctor' again."})
     return problems, len(installed)
 
 
-def _in_response_store() -> "Iterator[Finding]":
-    from cortexlite.home import home
-    from cortexlite.models.upkeep.health import BY_REPAIR, Finding
+def _in_response_store() -> Iterator[Finding]:
     from cortexlite.server.response_store import ResponseStore
 
     store = ResponseStore(home() / "responses.sqlite3", 365)  # days, for rows that state none

@@ -3,15 +3,14 @@
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from cortexlite.cli.options import ContextLength, CpuKernels, FlagGroup, flag
 from cortexlite.ipc.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from cortexlite.pool.sizing import LoadOptions
+from cortexlite.pool.machine import default_threads
+from cortexlite.pool.sizing import LoadOptions
 
 
 @dataclass
@@ -74,10 +73,7 @@ class LoadFlags(FlagGroup):
         ),
     ] = None
 
-    def options(self) -> "LoadOptions":
-        from cortexlite.pool.machine import default_threads
-        from cortexlite.pool.sizing import LoadOptions
-
+    def options(self) -> LoadOptions:
         return LoadOptions(
             threads=self.threads or default_threads(),
             context=self.context,

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -15,16 +15,19 @@ from cortexlite.cli.options import (
     Folders,
     flag,
     model_argument,
-    open_library,
 )
-from cortexlite.cli.output import print_json, print_table, printable, progress_bars
+from cortexlite.cli.output import print_result, printable, progress_bars
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
+from cortexlite.ipc.loading import Profile
+from cortexlite.models import added
+from cortexlite.models.library import Library
+from cortexlite.models.model import Model
+from cortexlite.models.reference import HubReference
+from cortexlite.models.upkeep import cleanup
+from cortexlite.pool.sizing import LoadOptions, describe_load, wanted_context
 
-if TYPE_CHECKING:
-    from cortexlite.ipc.loading import Profile
-    from cortexlite.models.library import Library
-    from cortexlite.models.model import Model
+_NONE_INSTALLED = "No model is installed. 'cortexlite list --all' shows some to pull."
 
 
 def pull(
@@ -37,7 +40,7 @@ def pull(
     """Download a model, and convert it if it has no GGUF. A damaged one is fetched again."""
     from cortexlite.models.install.pull import pull_missing_projector
 
-    library = open_library(catalog, None)
+    library = Library(catalog)
     if not library.catalog.name_of(model) and os.path.exists(model):  # noqa: PTH110
         how = "add" if Path(model).is_file() else "serve"
         if how == "add" or "/" not in model:
@@ -53,10 +56,9 @@ def pull(
     if not catalog:
         remote.offer(model)
     facts = _summary(pulled)
-    if as_json:
-        return print_json(facts)
     where, size = pulled.adapter or pulled.files[0], format_size(facts["disk"])
-    print(printable(f"Installed {pulled.name} at {where}. It takes {size} on disk."))
+    message = f"Installed {pulled.name} at {where}. It takes {size} on disk."
+    print_result(facts, message, as_json=as_json)
 
 
 def add(
@@ -69,11 +71,9 @@ def add(
     remote: Remote,
 ) -> None:
     """Put a local file in the library, where it lies. 'rm' takes it out, and leaves the file."""
-    model = open_library(None, None).add(file, name)
+    model = Library().add(file, name)
     remote.offer(model.name)
-    if as_json:
-        return print_json(_summary(model))
-    print(printable(f"Added {model.name}, at {model.files[0]}"))
+    print_result(_summary(model), f"Added {model.name}, at {model.files[0]}", as_json=as_json)
 
 
 def list_models(
@@ -83,17 +83,14 @@ def list_models(
     as_json: AsJson = False,
 ) -> None:
     """List the installed models."""
-    library = open_library(catalog, models_dir)
+    library = Library(catalog, models_dir)
     summaries = [_summary(model) for model in library.installed()]
     if everything:
         installed = {summary["name"] for summary in summaries}
         summaries += [_pullable(library, name) for name in library.catalog if name not in installed]
-    if as_json:
-        return print_json(summaries)
-    if not summaries:
-        return print("No model is installed. 'cortexlite list --all' shows some to pull.")
     rows = [(s["name"], _size(s), s.get("problem") or _purpose(s), s["source"]) for s in summaries]
-    print_table([("NAME", "SIZE", "FOR", "SOURCE"), *rows])
+    shown = [("NAME", "SIZE", "FOR", "SOURCE"), *rows] if rows else _NONE_INSTALLED
+    print_result(summaries, shown, as_json=as_json)
 
 
 def show(
@@ -104,23 +101,17 @@ def show(
     context: ContextLength = None,
 ) -> None:
     """Describe a model, and how it would be fitted to this machine."""
-    library = open_library(catalog, models_dir)
+    library = Library(catalog, models_dir)
     try:
         facts = _details(library.locate(model), context)
     except NotFound:
         if (name := library.catalog.name_of(model)) is None:
             raise
         facts = _pullable(library, name)
-    if as_json:
-        return print_json(facts)
-    facts |= {
-        key: format_size(facts[key])
-        for key in ("size", "disk", "download_size", "memory", "gpu_memory")
-        if key in facts
-    }
-    print_table(
-        [(key.replace("_", " "), _plain(value)) for key, value in facts.items() if value != ""]
-    )
+    rows = [
+        (key.replace("_", " "), _plain(key, value)) for key, value in facts.items() if value != ""
+    ]
+    print_result(facts, rows, as_json=as_json)
 
 
 def rm(
@@ -135,7 +126,7 @@ def rm(
     remote: Remote,
 ) -> None:
     """Delete models that cortexlite fetched or made, or what an unfinished pull left."""
-    library = open_library(catalog, models_dir)
+    library = Library(catalog, models_dir)
     found = [_removal(library, given, force) for given in models]  # refuse before deleting any
     removals = {removal.name: removal for removal in found}
     loaded = [card for card in remote.cards() if card["loaded"]]
@@ -147,20 +138,16 @@ def rm(
         outcome = remove()
         if not as_json:
             print(printable(outcome))
-    if as_json:
-        print_json({"deleted": list(removals)})
+    print_result({"deleted": list(removals)}, [], as_json=as_json)
 
 
 class _Removal(NamedTuple):
     name: str
-    model: "Model | None"  # if it is installed
+    model: Model | None  # if it is installed
     remove: Callable[[], str]  # returns a sentence on what it did
 
 
-def _removal(library: "Library", given: str, force: bool) -> _Removal:
-    from cortexlite.models import added
-    from cortexlite.models.reference import HubReference
-    from cortexlite.models.upkeep import cleanup
+def _removal(library: Library, given: str, force: bool) -> _Removal:
 
     name, model = library.catalog.name_of(given) or given, None
     stranded: list[Path] = []
@@ -188,8 +175,7 @@ def _removal(library: "Library", given: str, force: bool) -> _Removal:
     return _Removal(name, model, remove)
 
 
-def _summary(model: "Model") -> dict[str, Any]:
-    from cortexlite.models.upkeep import cleanup
+def _summary(model: Model) -> dict[str, Any]:
 
     entry = model.entry
     facts: dict[str, Any] = {
@@ -211,7 +197,7 @@ def _summary(model: "Model") -> dict[str, Any]:
         return facts | {"problem": error.message}
 
 
-def _pullable(library: "Library", name: str) -> dict[str, Any]:
+def _pullable(library: Library, name: str) -> dict[str, Any]:
     entry = library.catalog[name]
     return {
         "name": name,
@@ -221,16 +207,16 @@ def _pullable(library: "Library", name: str) -> dict[str, Any]:
     } | ({"download_size": round(entry.download_gb * 1e9)} if entry.download_gb else {})
 
 
-def _details(model: "Model", context: int | None) -> dict[str, Any]:
+def _details(model: Model, context: int | None) -> dict[str, Any]:
     import asyncio
 
-    from cortexlite.pool.sizing import LoadOptions, describe_load, wanted_context
-    from cortexlite.pool.worker import profile
+    from cortexlite.pool.worker import ask_once
 
     header = model.header
 
-    def fitted(budget: int | None) -> "Profile":
-        return asyncio.run(profile(describe_load(model.host, LoadOptions(1, context), budget)))
+    def fitted(budget: int | None) -> Profile:
+        load = describe_load(model.host, LoadOptions(1, context), budget)
+        return asyncio.run(ask_once(load, Profile))
 
     planned: dict[str, Any] = {"context": wanted_context(model, context)}
     try:
@@ -257,7 +243,7 @@ def _details(model: "Model", context: int | None) -> dict[str, Any]:
     }
 
 
-def _companions(model: "Model") -> dict[str, str]:
+def _companions(model: Model) -> dict[str, str]:
     try:
         projector = str(model.projector or "")
     except CortexliteError as error:
@@ -282,7 +268,9 @@ def _purpose(summary: dict[str, Any]) -> str:
     return ", ".join(summary.get("capabilities", [summary["description"]])) + width
 
 
-def _plain(value: object) -> str:
+def _plain(key: str, value: Any) -> str:
+    if key in ("size", "disk", "download_size", "memory", "gpu_memory"):
+        return format_size(value)
     if isinstance(value, dict):
         return ", ".join(f"{name} {inner}" for name, inner in value.items()) or "OpenAI's defaults"
     if isinstance(value, bool):

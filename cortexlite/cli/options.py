@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import update_wrapper
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-if TYPE_CHECKING:
-    from cortexlite.models.library import Library
+from cortexlite.models.library import Library
 
 
 class FlagGroup:
@@ -43,14 +42,8 @@ def flag(name: str, help: str, **settings: Any) -> Any:
     return typer.Option(name, help=help, envvar=variable, show_envvar=False, **settings)
 
 
-def open_library(catalogs: list[Path] | None, folders: list[Path] | None) -> "Library":
-    from cortexlite.models.library import Library
-
-    return Library(catalogs or (), folders or ())
-
-
 def _model_names(incomplete: str) -> list[str]:
-    library = open_library(None, None)
+    library = Library()
     names = {*library.catalog, *(model.name for model in library.installed())}
     return sorted(name for name in names if name.startswith(incomplete))
 

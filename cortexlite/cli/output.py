@@ -6,13 +6,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cortexlite.ipc.errors import format_size
+from cortexlite.models.progress import Progress, Report
 
-if TYPE_CHECKING:
-    from cortexlite.models.progress import Progress, Report
-
+Rows = Sequence[Sequence[object]]
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -33,11 +32,17 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+def print_result(facts: object, shown: str | Rows, *, as_json: bool) -> None:
+    """A command's result: `facts` for a program, or else a sentence or a table for a person."""
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    elif isinstance(shown, str):
+        print(printable(shown))
+    else:
+        print_table(shown)
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
+def print_table(rows: Rows) -> None:
     cells = [[printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -45,7 +50,7 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator["Report"]:
+def progress_bars() -> Iterator[Report]:
     """Yield a callback for a pull's progress: bars on a terminal, or else a line for each step."""
     tasks: dict[object, Any] = {}  # by step: the id of its bar, or None if it was only logged
     bars = None  # made on first use, so that nothing is printed if there is no work
@@ -55,7 +60,7 @@ def progress_bars() -> Iterator["Report"]:
             tasks[step] = None
             say(text)
 
-    def report(progress: "Progress") -> None:
+    def report(progress: Progress) -> None:
         nonlocal bars
         step = progress.status, progress.file, progress.total  # two repos may use one file name
         label = printable(f"{progress.status.capitalize()} {progress.file}")

@@ -16,7 +16,8 @@ from cortexlite.cli.options import (
     Port,
     model_argument,
 )
-from cortexlite.cli.output import duration, print_json, print_table, printable, say
+from cortexlite.cli.output import duration, print_result, say
+from cortexlite.home import home_digest
 from cortexlite.ipc.errors import ModelFailure, Unavailable, format_size
 from cortexlite.sidecar import Server, ServerError
 
@@ -48,8 +49,6 @@ class Remote(FlagGroup):
 
     def offer(self, name: str) -> None:
         """Have it serve an installed model, if it is running and has the same library."""
-        from cortexlite.home import home_digest
-
         with suppress(Unavailable, LookupError, TypeError):
             if self.call("library")["home"] == home_digest():
                 self.call("models/pull", {"model": name, "stream": False})
@@ -105,13 +104,11 @@ def ps(
     """List the models that a running server has loaded."""
     cards = remote.call("models")["data"]
     loaded = [card for card in cards if card.get("loaded")]
-    if as_json:
-        print_json(loaded)
-    elif loaded:
-        rows = [_row(card, loaded) for card in loaded]
-        print_table([("NAME", "MEMORY", "CONTEXT", "REQUESTS", "DEVICE", "UNLOADS"), *rows])
-    else:
-        print("No model is loaded.")
+    table = [
+        ("NAME", "MEMORY", "CONTEXT", "REQUESTS", "DEVICE", "UNLOADS"),
+        *(_row(card, loaded) for card in loaded),
+    ]
+    print_result(loaded, table if loaded else "No model is loaded.", as_json=as_json)
 
 
 def _row(card: dict[str, Any], loaded: list[dict[str, Any]]) -> tuple[object, ...]:
@@ -136,7 +133,6 @@ def stop(
 ) -> None:
     """Unload a model from a running server."""
     outcome = remote.call("models/stop", {"model": model})
-    if as_json:
-        return print_json(outcome)
-    name, was_loaded = printable(outcome["model"]), outcome["message"] == "Unloaded"
-    print(f"Unloaded {name}" if was_loaded else f"{name} was not loaded")
+    name, was_loaded = outcome["model"], outcome["message"] == "Unloaded"
+    message = f"Unloaded {name}" if was_loaded else f"{name} was not loaded"
+    print_result(outcome, message, as_json=as_json)

@@ -1,6 +1,7 @@
 """cortexlite run: a chat in the terminal, or one answer."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -60,7 +61,7 @@ def run(
     settings: dict[str, object] = {key: value for key, value in given.items() if value is not None}
     if output_format:
         settings["response_format"] = output_schema(output_format)
-    with ChatClient(catalog or [], models_dir or [], load.typed(), remote) as client:
+    with closing(ChatClient(catalog or [], models_dir or [], load.typed(), remote)) as client:
         client.open(model)
         conversation = ChatSession(client, system, settings, verbose=verbose)
         conversation.attach(image or [])

@@ -13,9 +13,12 @@ from cortexlite.cli.options import (
     Port,
     flag,
     model_argument,
-    open_library,
 )
+from cortexlite.cli.output import progress_bars
+from cortexlite.home import home
 from cortexlite.ipc import limits
+from cortexlite.models.library import Library
+from cortexlite.models.selection import Selection
 
 
 def serve(
@@ -97,9 +100,6 @@ def serve(
     """Serve models over the OpenAI API."""
     import asyncio
 
-    from cortexlite.cli.output import progress_bars
-    from cortexlite.home import home
-    from cortexlite.models.selection import Selection
     from cortexlite.pool.pool import Pool, PoolOptions
     from cortexlite.server import lifecycle
     from cortexlite.server.http.access import Access
@@ -114,7 +114,7 @@ def serve(
     access = Access(host, api_key, no_api_key, tuple(allow_host or ()), tuple(allow_origin or ()))
     options, budget = load.options(), load.budget()
     lifecycle.listen(host, port).close()  # a port in use should not cost a download first
-    library = open_library(catalog, models_dir)
+    library = Library(catalog, models_dir)
     selection = Selection(library, models or [], adapter or [], load.draft)
     with progress_bars() as report:
         named = selection.install(report)

@@ -111,7 +111,7 @@ class Text(Struct, tag=True):
 
 
 class Done(Struct, tag=True):
-    pass
+    """The last event of a job that succeeded."""
 
 
 # A job's first event is Accepted or Failed, and its last is Done or Failed.

@@ -182,7 +182,7 @@ class Detokenize(Struct, tag=True):
 
 
 class Cancel(Struct, tag=True):
-    pass
+    """Ends the job that has this order's id."""
 
 
 Job = Generate | Embed | Rerank | Tokenize | Detokenize

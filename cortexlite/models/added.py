@@ -1,13 +1,12 @@
 """added.json: the files that `cortexlite add` has put in the library, where they lie."""
 
-from msgspec import Struct
+from msgspec import field
 
-from cortexlite.models.record import Record
+from cortexlite.models.record import Record, Versioned
 
 
-class _Added(Struct):
-    version: int
-    models: dict[str, str] = {}  # name -> path
+class _Added(Versioned):
+    models: dict[str, str] = field(default_factory=dict)  # name -> path
 
 
 RECORD = Record("added.json", _Added, version=1)

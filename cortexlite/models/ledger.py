@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import field
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.models.record import Record
+from cortexlite.models.record import Record, Versioned
 
 
-class _Ledger(Struct):
-    version: int
-    blobs: dict[str, int] = {}  # path -> modification time, which tells ours from a later copy
+class _Ledger(Versioned):
+    # From each path to its modification time, which tells our file from a later copy.
+    blobs: dict[str, int] = field(default_factory=dict)
 
 
 RECORD = Record("fetched.json", _Ledger, version=1)

@@ -1,6 +1,5 @@
 """The catalog and the inventory of one home, kept up to date. Commands and servers start here."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from cortexlite.models import added
 from cortexlite.models.catalog import catalog_files, load_catalog
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.install.installer import Installer
-from cortexlite.models.inventory.scan import Inventory, DiskScanner
+from cortexlite.models.inventory.scan import DiskScanner, Inventory
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
 from cortexlite.models.reference import HubReference
@@ -18,13 +17,15 @@ from cortexlite.models.resolve import Resolver, find, only_model, same_model
 
 
 class Library:
-    def __init__(self, catalogs: Iterable[Path] = (), folders: Iterable[Path] = ()) -> None:
-        self._catalogs = list(catalogs)
+    def __init__(
+        self, catalogs: list[Path] | None = None, folders: list[Path] | None = None
+    ) -> None:
+        self._catalogs = catalogs or []
         self.problem: str | None = None  # why the catalog in use is not the one on disk
         self._stamps = self._stamp()
         self.catalog = load_catalog(self._catalogs)
-        self.scanner = DiskScanner(folders := list(folders))
-        for folder in folders:
+        self.scanner = DiskScanner(folders or [])
+        for folder in folders or []:
             if not folder.is_dir():
                 raise InvalidInput(f"--models-dir {folder} is not a folder.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -11,13 +11,11 @@ from cortexlite.home import commit, home, read_json, set_aside, writing
 from cortexlite.ipc.errors import REPAIR, InvalidInput
 
 
-class _Versioned(Protocol):
+class Versioned(msgspec.Struct):
     version: int
 
-    def __init__(self, version: int) -> None: ...
 
-
-_T = TypeVar("_T", bound=_Versioned)
+_T = TypeVar("_T", bound=Versioned)
 
 
 class Record(Generic[_T]):

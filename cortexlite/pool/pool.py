@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -19,13 +20,12 @@ from cortexlite.pool.eviction import Occupant, choose_victims
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
 from cortexlite.pool.sizing import LoadOptions, cache_memory, describe_load, wanted_context
 from cortexlite.pool.stream import JobStream
-from cortexlite.pool.worker import Worker, WorkerCrash, profile
+from cortexlite.pool.worker import Worker, WorkerCrash, ask_once
 
 log = logging.getLogger("cortexlite")
 
 _FREE_RESTARTS = 2  # crashes in a row before each further start must wait
 _LONGEST_BACK_OFF = 60  # seconds
-_MOST_WARNINGS = 10_000
 IDLE_SECONDS = 300
 
 
@@ -45,7 +45,6 @@ class Pool:
         self._overrides: dict[str, LoadOptions] = {}
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
         self._making_room = asyncio.Lock()
-        self._warned: set[str] = set()
         self._closed = False
 
     @property
@@ -109,7 +108,8 @@ class Pool:
                 stream.on_end = use.close  # a client that reads slowly must not hold the model
                 stream.load_seconds = time.monotonic() - began
                 await stream.accepted()
-                self._warn(stream.warnings)
+                for warning in stream.warnings:
+                    _warn_once(warning)
                 yield stream
             if resident.worker.failure is None:
                 self._crashes.pop(resident.model.name, None)
@@ -132,7 +132,7 @@ class Pool:
         )
         if options != before:
             # If it cannot fit, leave the running one alone.
-            await profile(describe_load(model, options, self._options.memory))
+            await ask_once(describe_load(model, options, self._options.memory), Profile)
         self._overrides[model.name] = options  # now, for the requests that come while it waits
         try:
             if (resident := self.current(model)) and resident.options != options:
@@ -157,13 +157,6 @@ class Pool:
         for task in self._residents.values():
             task.cancel()
         await asyncio.gather(*self._residents.values(), return_exceptions=True)
-
-    def _warn(self, warnings: list[str]) -> None:
-        """Log each warning once, since an agent sends the same tools with every request."""
-        for warning in warnings:
-            if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
-                self._warned.add(warning)
-                log.warning("%s", warning)
 
     def _options_for(self, model: Model) -> LoadOptions:
         return self._overrides.get(model.host.name, self._options.load)
@@ -223,18 +216,17 @@ class Pool:
         if load.projector:
             worker.queue_limit *= 4  # requests with images are larger
         try:
-            plan = await worker.profile(load)
+            plan = await worker.ask(load, Profile)
             resident.status = ResidentStatus.WAITING_FOR_ROOM
             load.profile = plan = await self._wait_for_room(resident, load, plan)
             resident.status = ResidentStatus.LOADING
             spare = plan.budget - self._committed()
             load.cache_memory = cache_memory(resident.options, spare, plan.state_bytes)
-            ready = await worker.greet(load)
+            ready = await worker.ask(load, Ready)
         except ModelFailure as error:
             if model.app == "Ollama":
                 error.message += f" {OLLAMA_ONLY}"
             raise
-        assert isinstance(ready, Ready)
         if ready.fallback:
             log.warning(
                 "%s runs on llama.cpp's CPU kernels, because %s", model.name, ready.fallback
@@ -286,7 +278,7 @@ class Pool:
             crowded = self._committed() + plan.memory > plan.budget
             await self._evict(plan.budget - plan.memory)
             if crowded and plan.budget != load.budget:  # the budget counts a GPU
-                plan = await resident.worker.profile(load)  # which may have more room now
+                plan = await resident.worker.ask(load, Profile)  # which may have more room now
                 await self._evict(plan.budget - plan.memory)
             resident.profile = plan
 
@@ -307,6 +299,12 @@ class Pool:
             for r in self._residents
             if r.profile
         }
+
+
+@lru_cache(maxsize=10_000)
+def _warn_once(warning: str) -> None:
+    """An agent sends the same tools with every request, and they raise the same warnings."""
+    log.warning("%s", warning)
 
 
 async def _unload(resident: Resident, reason: DrainReason) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import TypeVar
 
 import msgspec
 import psutil
@@ -14,12 +15,13 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Stats
 from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
-from cortexlite.ipc.loading import Build, Greeting, Kernels, Load, Probe, Profile, Ready
+from cortexlite.ipc.loading import Build, Greeting, Load, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
 from cortexlite.sidecar import own_command
 
 log = logging.getLogger("cortexlite")
 
+_Answer = TypeVar("_Answer", Profile, Ready, Build)
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's threads would only fight llama.cpp's
     "GGML_NO_BACKTRACE": "1",  # else an abort first runs a debugger
@@ -72,7 +74,7 @@ class Worker:
         )
         return cls(name, process)
 
-    async def greet(self, first: Load | Probe) -> Profile | Ready | Build:
+    async def ask(self, first: Load | Probe, answer: type[_Answer]) -> _Answer:
         """Send one of the messages that come before any job, and wait for its answer."""
         self._stdin.write(msgspec.json.encode(first) + b"\n")
         self._watchdog = asyncio.create_task(self._watch(loading=True))
@@ -86,12 +88,8 @@ class Worker:
         greeting: Greeting = msgspec.json.decode(line, type=Greeting)
         if isinstance(greeting, Failed):
             raise greeting.error()
+        assert isinstance(greeting, answer)
         return greeting
-
-    async def profile(self, load: Load) -> Profile:
-        found = await self.greet(load)
-        assert isinstance(found, Profile)
-        return found
 
     async def relay(self) -> None:
         """Pass events to their jobs until the process ends."""
@@ -228,22 +226,11 @@ def _bytes_loaded(process: psutil.Process) -> int:
     return int(process.memory_info().rss + (counters().read_bytes if counters else 0))
 
 
-async def probe(kernels: Kernels = "llama") -> Build:
-    build = await _ask_once("the device check", Probe(kernels))
-    assert isinstance(build, Build)
-    return build
-
-
-async def profile(load: Load) -> Profile:
-    found = await _ask_once(load.name, load)
-    assert isinstance(found, Profile)
-    return found
-
-
-async def _ask_once(name: str, question: Load | Probe) -> Greeting:
-    worker = await Worker.spawn(name)
+async def ask_once(question: Load | Probe, answer: type[_Answer]) -> _Answer:
+    """Start a worker only to measure a model, or to describe the build and its devices."""
+    worker = await Worker.spawn(question.name if isinstance(question, Load) else "the device check")
     try:
-        return await worker.greet(question)
+        return await worker.ask(question, answer)
     finally:
-        worker.kill(ModelFailure("The worker was only started to answer one question."))
+        worker.kill(ModelFailure("It has answered its one question."))
         await worker.exited()

@@ -11,6 +11,13 @@ from cortexlite.pool.pool import Pool
 from cortexlite.protocols.reply import Accumulator
 
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_FROM_REQUESTS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens"),
+    "cached_tokens": ("cached_tokens", "Prompt tokens found in the KV cache"),
+    "completion_tokens": ("completion_tokens", "Tokens generated"),
+    "prefill_seconds": ("prompt_seconds", "Time spent decoding prompts"),
+    "decode_seconds": ("completion_seconds", "Time spent generating"),
+}
 _FROM_WORKERS = {
     "waiting": (GaugeMetricFamily, "sequences_waiting", "Sequences or inputs in the queue"),
     "running": (GaugeMetricFamily, "sequences_running", "Sequences being decoded"),
@@ -27,11 +34,7 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self._requests = self._counter("requests", "Requests answered", "status")
-        self._prompt = self._counter("prompt_tokens", "Prompt tokens")
-        self._cached = self._counter("cached_tokens", "Prompt tokens found in the KV cache")
-        self._completion = self._counter("completion_tokens", "Tokens generated")
-        self._prefill = self._counter("prompt_seconds", "Time spent decoding prompts")
-        self._decode = self._counter("completion_seconds", "Time spent generating")
+        self._totals = {field: self._counter(*text) for field, text in _FROM_REQUESTS.items()}
         self.first_token = Histogram(
             "cortexlite_time_to_first_token_seconds",
             "From a request's arrival to its first token",
@@ -43,11 +46,8 @@ class Metrics(Collector):
     def count_request(self, model: str, status: int, accumulator: Accumulator | None) -> None:
         self._requests.labels(model, status).inc()
         if accumulator:
-            self._prompt.labels(model).inc(accumulator.prompt_tokens)
-            self._cached.labels(model).inc(accumulator.cached_tokens)
-            self._completion.labels(model).inc(accumulator.completion_tokens)
-            self._prefill.labels(model).inc(accumulator.prefill_seconds)
-            self._decode.labels(model).inc(accumulator.decode_seconds)
+            for field, counter in self._totals.items():
+                counter.labels(model).inc(getattr(accumulator, field))
 
     def collect(self) -> Iterator[Metric]:
         """Called for each scrape, to read the loaded models' current figures."""

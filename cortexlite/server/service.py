@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
+from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
 from cortexlite.ipc.loading import Task
 from cortexlite.models.library import Library
@@ -69,12 +70,12 @@ class Service:
     async def reload(self) -> None:
         await asyncio.to_thread(self._scan, announce=True)
 
-    async def sees(self) -> bool:
-        """Whether any model takes images, which allows larger requests."""
+    async def body_limit(self) -> int:
+        """The most bytes in a request. It is higher if any model takes images."""
         if self._sees is None:
             models = self._known or await self.models()
             self._sees = await asyncio.to_thread(any, (model.sees for model in models))
-        return self._sees
+        return limits.IMAGE_BODY_BYTES if self._sees else limits.BODY_BYTES
 
     async def readable_models(self) -> list[Model]:
         models = await self.models()

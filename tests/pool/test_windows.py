@@ -6,7 +6,7 @@ import sys
 import psutil
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.loading import Probe
+from cortexlite.ipc.loading import Build, Probe
 from cortexlite.pool import worker as workers
 from tests.kit.server import Running, eventually
 
@@ -48,7 +48,7 @@ def test_a_slow_load_behind_a_launcher_is_no_hang_and_ends_with_it(monkeypatch):
 
     async def load():
         worker = await workers.Worker.spawn("slow")
-        assert (await worker.greet(Probe("llama"))).features
+        assert (await worker.ask(Probe("llama"), Build)).features
         (child,) = psutil.Process(worker.pid).children()
         worker.kill(workers.WorkerCrash("Enough."))
         await worker.exited()

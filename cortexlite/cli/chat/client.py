@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import httpx2
 
-from cortexlite.cli.options import open_library
 from cortexlite.cli.output import progress_bars
 from cortexlite.cli.remote import Remote, own_server
 from cortexlite.ipc.errors import InvalidInput, ModelFailure
 from cortexlite.local_http import PLAIN_HTTP
+from cortexlite.models.library import Library
 
 
 class ChatClient:
@@ -27,16 +27,13 @@ class ChatClient:
         self._open = ExitStack()
         self._client: httpx2.Client
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self._open.close()
 
     def open(self, given: str) -> None:
         """Change to this model. If that fails, the previous one stays in use."""
         with progress_bars() as report:
-            library = open_library(self._catalogs, self._folders)
+            library = Library(self._catalogs, self._folders)
             found, *others = library.obtain(given, library.resolver(report))
         if others:
             raise InvalidInput(f"{given} holds several models.")

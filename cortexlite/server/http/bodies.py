@@ -45,20 +45,16 @@ class BodyReader:
         return True
 
 
-async def _size_limit(exchange: Exchange) -> int:
-    return limits.IMAGE_BODY_BYTES if await exchange.service.sees() else limits.BODY_BYTES
-
-
 async def _check_size(exchange: Exchange, size: int) -> None:
     # The first comparison spares most requests the search for a model that takes images.
-    if size > limits.BODY_BYTES and size > (limit := await _size_limit(exchange)):
+    if size > limits.BODY_BYTES and size > (limit := await exchange.service.body_limit()):
         raise TooLarge(f"The body is larger than {limit} bytes.", code="request_too_large")
 
 
 async def _decompress(exchange: Exchange) -> None:
     encoding = exchange.headers.get("content-encoding", "identity").lower()
     if exchange.body and encoding in ("gzip", "x-gzip"):
-        limit = await _size_limit(exchange)
+        limit = await exchange.service.body_limit()
         exchange.body = await off_loop(
             _GZIP_RATIO * len(exchange.body), _inflate, exchange.body, limit
         )

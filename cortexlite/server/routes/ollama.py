@@ -98,16 +98,13 @@ async def show(exchange: Exchange, request: NamedModel) -> ShowResponse:
 @table.route("GET", "/api/ps", reply=RunningTags)
 async def running(exchange: Exchange) -> RunningTags:
     """List the loaded models."""
-    found = []
-    for resident in exchange.service.pool.residents:
-        model, plan = resident.model, resident.profile
-        if plan and resident.takes_requests and model.files[0].exists():
-            found.append(
-                models.running(
-                    model, resident.memory, plan.gpu_memory, plan.max_length, resident.seconds_left
-                )
-            )
-    return RunningTags(found)
+    return RunningTags(
+        [
+            models.running(r.model, r.memory, plan.gpu_memory, plan.max_length, r.seconds_left)
+            for r in exchange.service.pool.residents
+            if (plan := r.profile) and r.takes_requests and r.model.files[0].exists()
+        ]
+    )
 
 
 @table.route("POST", "/api/pull", body=OllamaPullRequest, reply=dict[str, str])

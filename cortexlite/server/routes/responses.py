@@ -132,8 +132,8 @@ async def _conversation(exchange: Exchange, request: ResponseRequest) -> list[It
 async def _check_limits(exchange: Exchange, items: list[Item]) -> None:
     """Stored items count toward a request's limits, as if the client had sent them."""
     max_bytes = limits.BODY_BYTES
-    if exchange.request_size > max_bytes and await exchange.service.sees():
-        max_bytes = limits.IMAGE_BODY_BYTES
+    if exchange.request_size > max_bytes:
+        max_bytes = await exchange.service.body_limit()
     if exchange.request_size > max_bytes or len(items) >= limits.MESSAGES:
         raise InvalidInput(
             f"With what it refers to, 'input' has more than {max_bytes} bytes "

@@ -133,13 +133,13 @@ class Scheduler:
         """The sequences to decode, after making room for every token that is known so far."""
         while not self.cache.make_room(self._uncomputed()):
             self.preempt_youngest()
-        return [s for s in self.having(SequenceStatus.DECODING) if s.adapter is self.adapter]
+        return [s for s in self.having(SequenceStatus.DECODING) if s.adapter == self.adapter]
 
     def next_adapter(self) -> None:
         """Give the coming steps to the adapter that has waited longest for them."""
         last_turns: dict[Adapter | None, int] = {}
         for sequence, running in self.running.items():
-            if sequence.adapter is self.adapter:
+            if sequence.adapter == self.adapter:
                 running.last_adapter_turn = next(self._ticks)
             so_far = last_turns.get(sequence.adapter, 0)
             last_turns[sequence.adapter] = max(so_far, running.last_adapter_turn)
@@ -280,7 +280,7 @@ class Scheduler:
 
     def _prefill_order(self) -> list[Sequence]:
         """Jobs take turns, and so do the sequences of one job."""
-        ready = [s for s in self.having(SequenceStatus.PREFILLING) if s.adapter is self.adapter]
+        ready = [s for s in self.having(SequenceStatus.PREFILLING) if s.adapter == self.adapter]
         if not ready or not self.cache.make_room(self._uncomputed()):
             return []  # if there is no room, plan_decode will preempt someone
         job_ticks: dict[int, int] = {}

@@ -38,7 +38,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         self._context = context
-        self._cache = KVCache(context, context.cells, policy, checkpoint_store)
+        self._cache = KVCache(context, policy, checkpoint_store)
         self._scheduler = Scheduler(self._cache)
         self._step_budget = step_budget
         cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost
@@ -93,7 +93,7 @@ class Engine:
 
     def _choose_adapter(self) -> None:
         scheduler = self._scheduler
-        has_work = any(sequence.adapter is scheduler.adapter for sequence in scheduler.running)
+        has_work = any(sequence.adapter == scheduler.adapter for sequence in scheduler.running)
         if self._adapter_steps_left <= 0 or not has_work:
             scheduler.next_adapter()
             self._context.use(scheduler.adapter)

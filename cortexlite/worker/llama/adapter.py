@@ -25,7 +25,6 @@ class Adapters:
     def __init__(self, model: LlamaModel) -> None:
         self._model = model
         self._weights: dict[Companion, int] = {}
-        self._known: dict[Adapter, Adapter] = {}  # interned, since they are compared with `is`
 
     def get(self, file: Companion, scale: float) -> Adapter:
         if file not in self._weights:
@@ -33,8 +32,7 @@ class Adapters:
             # thread may load the same file while this one waits for the lock.
             with self._model.lock:
                 self._weights[file] = self._weights.get(file) or self._load(file.path)
-        adapter = Adapter(self._weights[file], scale)
-        return self._known.setdefault(adapter, adapter)
+        return Adapter(self._weights[file], scale)
 
     def _load(self, path: str) -> int:
         recent_warnings.clear()

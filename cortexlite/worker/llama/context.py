@@ -137,7 +137,7 @@ class Context:
 
     def use(self, adapter: Adapter | None) -> None:
         """Apply this adapter, or none, to all that is decoded from now on."""
-        if adapter is not self._adapter:
+        if adapter != self._adapter:
             self._adapter = adapter
             chosen = [adapter] if adapter else []
             weights = (ctypes.c_void_p * 1)(*(one.weights for one in chosen))

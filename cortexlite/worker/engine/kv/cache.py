@@ -8,13 +8,13 @@ A fork shares its source's cells, so a common prefix is counted once.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore, SavedPrefix, latest
 from cortexlite.worker.engine.kv.keys import Keys, common_length, unplaced
-from cortexlite.worker.llama.context import State
+from cortexlite.worker.llama.context import Context
 
 _WORTH_SAVING = 256  # tokens that no other slot holds
 _WORTH_RESTORING = 64  # tokens beyond what a slot already offers
@@ -36,20 +36,6 @@ class CachePolicy:
         return self.recurrent or self.window > 0
 
 
-class Memory(Protocol):
-    """llama.cpp's side. A partial state is only the recurrent or sliding-window part."""
-
-    def fork(self, source: int, target: int) -> None: ...
-
-    def truncate(self, slot: int, length: int) -> None: ...
-
-    def first_position(self, slot: int) -> int: ...
-
-    def save(self, slot: int, *, partial: bool, limit: int = ...) -> State | None: ...
-
-    def restore(self, slot: int, state: State, *, partial: bool) -> bool: ...
-
-
 class Prefix(NamedTuple):
     """The start of a prompt that need not be computed again."""
 
@@ -60,15 +46,15 @@ class Prefix(NamedTuple):
 
 class KVCache:
     def __init__(
-        self, memory: Memory, cells: int, policy: CachePolicy, checkpoint_store: CheckpointStore
+        self, context: Context, policy: CachePolicy, checkpoint_store: CheckpointStore
     ) -> None:
-        self.cells = cells
+        self.cells = context.cells
         self.policy = policy
         self.checkpoint_store = checkpoint_store
         self.used = 0
         self.lengths = [0] * policy.slots
-        self._memory = memory
-        self._keys = np.empty((policy.slots, cells), np.int64)
+        self._context = context
+        self._keys = np.empty((policy.slots, self.cells), np.int64)
         self._unplaced = [0] * policy.slots  # cells that take no position: see keys.py
         self._checkpoints: list[list[Checkpoint]] = [[] for _ in range(policy.slots)]
         # How many cells each pair of slots shares. Those are always their leading cells.
@@ -131,8 +117,8 @@ class KVCache:
         slot = self._empty_slot()
         self._running.append(slot)
         self.make_room(len(entry.keys))
-        if not self._memory.restore(slot, state, partial=False):
-            self._memory.truncate(slot, 0)
+        if not self._context.restore(slot, state, partial=False):
+            self._context.truncate(slot, 0)
             return slot
         self.extend(slot, entry.keys)
         # Making room has filled the checkpoint store, and may have pushed these out of it.
@@ -143,7 +129,7 @@ class KVCache:
         return slot
 
     def snapshot(self, slot: int) -> Checkpoint:
-        return Checkpoint(self.lengths[slot], self._memory.save(slot, partial=True))
+        return Checkpoint(self.lengths[slot], self._context.save(slot, partial=True))
 
     def checkpoint(self, slot: int) -> None:
         """Save a slot's state, so that it can go back to this length later."""
@@ -160,7 +146,7 @@ class KVCache:
     def rewind(self, slot: int, checkpoint: Checkpoint | None) -> None:
         """Take a slot back to a checkpoint or, failing that, to its start."""
         state = checkpoint.state if checkpoint else None
-        if checkpoint and state is not None and self._memory.restore(slot, state, partial=True):
+        if checkpoint and state is not None and self._context.restore(slot, state, partial=True):
             self.truncate(slot, checkpoint.length)
         else:
             self.truncate(slot, 0)
@@ -179,7 +165,7 @@ class KVCache:
     def truncate(self, slot: int, length: int) -> None:
         if length < self.lengths[slot]:
             position = self._position(slot, length)
-            self._memory.truncate(slot, position)
+            self._context.truncate(slot, position)
             self._unplaced[slot] = length - position
             self.used -= self.lengths[slot] - max(length, int(self._shared[slot].max()))
             self.lengths[slot] = length
@@ -222,7 +208,7 @@ class KVCache:
         if length == self.lengths[slot] or not self.policy.needs_checkpoints:
             return True
         earliest = max(0, self._position(slot, length) - self.policy.window)
-        return not self.policy.recurrent and self._memory.first_position(slot) <= earliest
+        return not self.policy.recurrent and self._context.first_position(slot) <= earliest
 
     def _go_back(self, slot: int, length: int, *, forked: bool) -> None:
         if length and not self._can_truncate(slot, length):
@@ -249,7 +235,7 @@ class KVCache:
         return self._free.pop()
 
     def _fork(self, source: int, slot: int) -> None:
-        self._memory.fork(source, slot)
+        self._context.fork(source, slot)
         length = self.lengths[slot] = self.lengths[source]
         self._keys[slot, :length] = self._keys[source, :length]
         self._unplaced[slot] = self._unplaced[source]
@@ -269,7 +255,7 @@ class KVCache:
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
         if lost >= _WORTH_SAVING and self.checkpoint_store.lacks(keys):
-            state = self._memory.save(slot, partial=False, limit=self.checkpoint_store.largest)
+            state = self._context.save(slot, partial=False, limit=self.checkpoint_store.largest)
             if state is not None:
                 whole = Checkpoint(len(keys), state)
                 self.checkpoint_store.add(
