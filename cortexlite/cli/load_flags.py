@@ -9,8 +9,8 @@ import typer
 
 from cortexlite.cli.options import ContextLength, CpuKernels, FlagGroup, flag
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.loading import LoadOptions
 from cortexlite.pool.machine import default_threads
-from cortexlite.pool.sizing import LoadOptions
 
 
 @dataclass

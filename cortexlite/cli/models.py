@@ -19,13 +19,13 @@ from cortexlite.cli.options import (
 from cortexlite.cli.output import print_result, printable, progress_bars
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
-from cortexlite.ipc.loading import Profile
+from cortexlite.ipc.loading import LoadOptions, Profile
 from cortexlite.models import added
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
 from cortexlite.models.reference import HubReference
 from cortexlite.models.upkeep import cleanup
-from cortexlite.pool.sizing import LoadOptions, describe_load, wanted_context
+from cortexlite.pool.sizing import describe_load, wanted_context
 
 _NONE_INSTALLED = "No model is installed. 'cortexlite list --all' shows some to pull."
 

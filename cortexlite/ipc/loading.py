@@ -28,16 +28,26 @@ class Companion(Struct, frozen=True):
     identity: str  # changes whenever its files do
 
 
-class Profile(Struct, tag=True, kw_only=True):
+class CachePolicy(Struct):
+    """What a model's kind of memory (attention, sliding window or recurrent) allows its cache."""
+
+    slots: int  # sequences that it can hold
+    recurrent: bool = False  # a slot's state sums up all its tokens, so none can be removed
+    window: int = 0  # how many tokens a sliding window spans
+    own_windows: bool = False  # a fork copies its window, since llama.cpp never frees shared ones
+    state_bytes: int = 0  # of one slot's state or window
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether going back to an earlier token may need the state that was saved there."""
+        return self.recurrent or self.window > 0
+
+
+class Profile(CachePolicy, tag=True, kw_only=True):
     """What a model costs and where it goes. The pool, `show` and the scheduler all go by it."""
 
     max_length: int  # of one sequence
     cells: int  # in the KV cache, which all sequences share
-    slots: int  # sequences that the cache can hold
-    recurrent: bool  # a slot has a state from which no token can be removed
-    window: int
-    own_windows: bool  # the cache has room for each slot's sliding window, and no more
-    state_bytes: int  # of one slot's state or window
     gpu_layers: int
     cpu_experts: list[int]  # offloaded layers whose experts stay in host memory
     memory: int  # bytes on all devices
@@ -46,28 +56,39 @@ class Profile(Struct, tag=True, kw_only=True):
     reason: str
 
 
-class Load(Struct, tag=True, kw_only=True):
-    """Sent twice. Without a `profile` the worker measures the model, and with one it loads it."""
+class LoadOptions(Struct):
+    """What the flags say of every load. None leaves a setting to the catalog, or to the fit."""
+
+    threads: int
+    context: int | None = None
+    gpu_layers: int | None = None
+    kv_type: KVType | None = None
+    speculate: bool = True
+    kernels: Kernels = "auto"
+    cells: int = 0  # at least this many in the KV cache
+    cache_memory: int | None = None  # bytes for the checkpoint store
+    cache_dir: str | None = None
+    cache_dir_size: int = 0
+
+
+class Load(LoadOptions, tag=True, kw_only=True):
+    """The options, settled for one model.
+
+    It is sent twice. Without a `profile` the worker measures the model, and with one it loads it.
+    """
 
     path: str
     task: Task
     context: int
-    threads: int
+    kv_type: KVType = "f16"
+    cache_memory: int = 0
     name: str = ""
     profile: Profile | None = None
     fixed_context: bool = False  # the user set the context, so it may not shrink to fit
-    cells: int = 0  # if more than the context
-    gpu_layers: int | None = None  # None: as many as fit
     budget: int = 0
     budget_adds_gpus: bool = False
-    kv_type: KVType = "f16"
-    speculate: bool = True
-    kernels: Kernels = "auto"
     weights: dict[int, int] = {}  # how many have each ggml type
     sizes: Sizes = field(default_factory=Sizes)
-    cache_memory: int = 0  # bytes for checkpoints, and for prefixes that have lost their cells
-    cache_dir: str | None = None
-    cache_dir_size: int = 0
     identity: str = ""  # changes whenever the model's files do
     projector: Companion | None = None
     needs_projector: bool = False  # the catalog names one, so a bad one fails the load

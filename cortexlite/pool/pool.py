@@ -6,19 +6,21 @@ import math
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
+from msgspec.structs import replace
+
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
 from cortexlite.ipc.jobs import Generate, Job
-from cortexlite.ipc.loading import Load, Profile, Ready
+from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
 from cortexlite.pool.eviction import Occupant, choose_victims
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
-from cortexlite.pool.sizing import LoadOptions, cache_memory, describe_load, wanted_context
+from cortexlite.pool.sizing import cache_memory, describe_load, wanted_context
 from cortexlite.pool.stream import JobStream
 from cortexlite.pool.worker import Worker, WorkerCrash, ask_once
 

@@ -9,10 +9,9 @@ from enum import Enum, auto
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import ModelFailure, Overloaded
-from cortexlite.ipc.loading import Companion, Profile, Ready
+from cortexlite.ipc.loading import Companion, LoadOptions, Profile, Ready
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.model import Model
-from cortexlite.pool.sizing import LoadOptions
 from cortexlite.pool.worker import Worker, queue_has_room
 
 

@@ -1,9 +1,11 @@
 """Builds the `Load` that a worker is sent, from the flags, the catalog and the model's header."""
 
-from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import asdict
 
 from cortexlite.ipc.errors import ModelFailure
-from cortexlite.ipc.loading import Kernels, KVType, Load
+from cortexlite.ipc.loading import Load, LoadOptions
 from cortexlite.models.gguf.companions import companion
 from cortexlite.models.model import Model
 from cortexlite.pool.machine import total_memory
@@ -11,20 +13,6 @@ from cortexlite.pool.machine import total_memory
 MEMORY_SHARE = 0.8  # of the machine's memory, as the default budget
 
 _DEFAULT_CONTEXT = {"generation": 32768, "embedding": 8192, "rerank": 8192}
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    threads: int
-    context: int | None = None
-    gpu_layers: int | None = None
-    kv_type: KVType | None = None
-    speculate: bool = True
-    kernels: Kernels = "auto"
-    cells: int = 0
-    cache_memory: int | None = None
-    cache_dir: str | None = None
-    cache_dir_size: int = 0
 
 
 def wanted_context(model: Model, asked: int | None) -> int:
@@ -50,24 +38,23 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         raise ModelFailure(
             f"{model.draft.name} cannot draft for {model.name}: both must generate text."
         )
+    settled: dict[str, Any] = {
+        "context": wanted_context(model, options.context),
+        "gpu_layers": layers if isinstance(layers, int) else None,
+        "kv_type": options.kv_type or entry.kv_cache or "f16",
+        "cells": options.cells if header.task == "generation" else 0,
+        "cache_memory": 0,  # the pool sets it, once it knows what memory is spare
+    }
     return Load(
+        **asdict(options) | settled,
         path=str(model.files[0]),
         name=model.name,
         task=header.task,
-        context=wanted_context(model, options.context),
         fixed_context=bool(options.context or model.entry.context),
-        cells=options.cells if header.task == "generation" else 0,
-        threads=options.threads,
-        gpu_layers=layers if isinstance(layers, int) else None,
         budget=int(MEMORY_SHARE * total_memory()) if budget is None else budget,
         budget_adds_gpus=budget is None,
-        kv_type=options.kv_type or entry.kv_cache or "f16",
-        speculate=options.speculate,
-        kernels=options.kernels,
         weights=header.weights,
         sizes=model.sizes,
-        cache_dir=options.cache_dir,
-        cache_dir_size=options.cache_dir_size,
         identity=model.identity,
         projector=companion(projector) if projector else None,
         needs_projector=bool(entry.projector),

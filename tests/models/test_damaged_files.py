@@ -4,8 +4,9 @@ from random import Random
 import pytest
 
 from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.loading import LoadOptions
 from cortexlite.models.model import Model
-from cortexlite.pool.sizing import LoadOptions, describe_load
+from cortexlite.pool.sizing import describe_load
 from tests.kit.server import cortexlite, failure_line
 
 

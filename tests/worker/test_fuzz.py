@@ -16,9 +16,10 @@ import pytest
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.jobs import Constraint, Tool
+from cortexlite.ipc.loading import LoadOptions
 from cortexlite.models.gguf.header import role_of
 from cortexlite.models.model import Model
-from cortexlite.pool.sizing import LoadOptions, describe_load
+from cortexlite.pool.sizing import describe_load
 from cortexlite.protocols.ollama.models import show_response
 from tests.kit import tiny
 from tests.worker.constraints.test_enforce import AWKWARD

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from cortexlite.ipc.errors import NoSpace
 from cortexlite.ipc.events import Stats
-from cortexlite.worker.engine.kv.cache import CachePolicy, KVCache
+from cortexlite.ipc.loading import CachePolicy
+from cortexlite.worker.engine.kv.cache import KVCache
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
 from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.scheduler import Scheduler

@@ -123,8 +123,7 @@ class PromptBuilder:
                 "messages",
             )
         # Branch points say where to save checkpoints, which only these models need.
-        profile = self._load.profile
-        needs_checkpoints = bool(profile and (profile.recurrent or profile.window))
+        needs_checkpoints = bool(self._load.profile and self._load.profile.needs_checkpoints)
         return ChatEncoder(template, self._vocabulary, branch_points=needs_checkpoints)
 
     def _extract_images(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:

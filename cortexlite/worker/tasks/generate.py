@@ -12,7 +12,6 @@ from cortexlite.ipc.jobs import Chat, Generate, Job, ModelSettings
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.matcher import GrammarCompiler
-from cortexlite.worker.engine.kv.cache import CachePolicy
 from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.kv.keys import keys_of
@@ -47,10 +46,7 @@ class GenerationRunner(Engine):
     ) -> None:
         plan = load.profile
         assert plan
-        policy = CachePolicy(
-            plan.slots, plan.recurrent, plan.window, plan.own_windows, plan.state_bytes
-        )
-        context = Context(model, load, policy.slots)
+        context = Context(model, load, plan.slots)
         context.places = KernelPositions(kernels.library) if kernels.library else None
         disk = None
         if load.cache_dir:
@@ -59,16 +55,14 @@ class GenerationRunner(Engine):
             disk = CacheFolder(Path(load.cache_dir), load.cache_dir_size, shaping)
         super().__init__(
             context,
-            policy,
+            plan,
             step_budget,
-            CheckpointStore(
-                load.cache_memory, needs_checkpoints=policy.needs_checkpoints, disk=disk
-            ),
+            CheckpointStore(load.cache_memory, needs_checkpoints=plan.needs_checkpoints, disk=disk),
             speculate=load.speculate,
             fail=lambda job_id, error: emit(job_id, failure(error)),
             draft_model=draft,
         )
-        self.slots = policy.slots
+        self.slots = plan.slots
         self._vocabulary = model.vocabulary
         self._load = load
         self._prompt_builder = prompt_builder

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cortexlite.ipc.jobs import Sampling
-from cortexlite.worker.engine.kv.cache import CachePolicy
+from cortexlite.ipc.loading import CachePolicy
 from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.kv.keys import keys_of
 from cortexlite.worker.engine.sampling.sampler import Sampler

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from cortexlite.ipc.errors import NoSpace
-from cortexlite.ipc.loading import Device
+from cortexlite.ipc.loading import Device, LoadOptions
 from cortexlite.models import model as store
-from cortexlite.pool.sizing import LoadOptions, describe_load
+from cortexlite.pool.sizing import describe_load
 from cortexlite.worker.llama.backend import capture_log
 from cortexlite.worker.llama.context import measure
 from cortexlite.worker.llama.model import LlamaModel

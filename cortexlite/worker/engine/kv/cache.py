@@ -7,33 +7,17 @@ A fork shares its source's cells, so a common prefix is counted once.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from cortexlite.ipc.loading import CachePolicy
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore, SavedPrefix, latest
 from cortexlite.worker.engine.kv.keys import Keys, common_length, unplaced
 from cortexlite.worker.llama.context import Context
 
 _WORTH_SAVING = 256  # tokens that no other slot holds
 _WORTH_RESTORING = 64  # tokens beyond what a slot already offers
-
-
-@dataclass(frozen=True)
-class CachePolicy:
-    """What the model's kind of memory (attention, sliding window or recurrent) allows."""
-
-    slots: int
-    recurrent: bool = False  # its state sums up all tokens, so the latest cannot be removed
-    window: int = 0  # how many tokens a sliding window spans
-    own_windows: bool = False  # a fork copies its window, since llama.cpp never frees shared ones
-    state_bytes: int = 0  # of one checkpoint
-
-    @property
-    def needs_checkpoints(self) -> bool:
-        """Whether going back to an earlier token may need the state that was saved there."""
-        return self.recurrent or self.window > 0
 
 
 class Prefix(NamedTuple):
