@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 
 from cortexlite.batch.input_file import InputFile
+from tests.kit.fork import COMMAND
 from tests.kit.server import (
     CHAT,
-    COMMAND,
     EMBEDDER,
     cortexlite,
     disk_fills_at,

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.kit import tiny
-from tests.kit.server import CHAT, COMMAND, cortexlite
+from tests.kit.fork import COMMAND
+from tests.kit.server import CHAT, cortexlite
 
 pytestmark = pytest.mark.timeout(90, func_only=True)
 

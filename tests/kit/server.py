@@ -4,9 +4,10 @@ import json
 import os
 import resource
 import subprocess
-import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -19,9 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 from cortexlite.local_http import PLAIN_HTTP
+from tests.kit import fork
 
 ROOT = Path(__file__).parents[2]
-COMMAND = [sys.executable, "-m", "cortexlite"]
 CHAT, EMBEDDER, RERANKER = "smollm2-135m", "all-minilm", "ms-marco-minilm"
 REFERENCE = json.loads((ROOT / "tests/reference.json").read_text("utf-8"))
 
@@ -39,15 +40,14 @@ _EVENTS = {
 
 def cortexlite(*arguments, env=None, stdin="", **options):
     """Run a command to its end."""
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        env=os.environ | (env or {}),
-        timeout=300,
-        **options,
-    )
+    with ExitStack() as stack:
+        streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
+        os.pwrite(streams[0].fileno(), stdin.encode(), 0)
+        process = fork.start(arguments, env or {}, streams, **options)
+        stack.callback(process.kill)
+        status = process.wait(300)
+        out, errors = (os.pread(stream.fileno(), 2**24, 0).decode() for stream in streams[1:])
+    return subprocess.CompletedProcess(arguments, status, out, errors)
 
 
 def failure_line(result):
@@ -60,7 +60,17 @@ def failure_line(result):
 
 def disk_fills_at(size):
     """Options for a child process whose writes fail past this many bytes of any file."""
-    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))}
+    return {"preexec_fn": partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))}
+
+
+def with_limits(**values):
+    """Options for a server that has other limits, so that a test need not wait out the real one."""
+    return {"preexec_fn": partial(fork.set_limits, values)}
+
+
+def held_in(function, fifo):
+    """Options for a server in which each call of `function` waits until `fifo` is closed."""
+    return {"preexec_fn": partial(fork.hold_in, function, fifo)}
 
 
 def eventually(check, seconds=20):
@@ -90,17 +100,17 @@ def error_of(reply, status=400):
 
 
 class Running:
-    def __init__(self, *arguments, env=None, key=None, command=COMMAND, **options):
+    def __init__(self, *arguments, env=None, key=None, **options):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "serve", "--sidecar", "--port=0", *map(str, arguments)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | {"CORTEXLITE_API_KEY": key or ""} | (env or {}),
-            **options,
-        )
-        self.greeting = json.loads(self.process.stdout.readline() or "null")
+        (its_stdin, self.stdin), (self.stdout, its_stdout) = _pipe(), _pipe()
+        with its_stdin, its_stdout:
+            self.process = fork.start(
+                ["serve", "--sidecar", "--port=0", *arguments],
+                {"CORTEXLITE_API_KEY": key or ""} | (env or {}),
+                (its_stdin, its_stdout, self._log),
+                **options,
+            )
+        self.greeting = json.loads(self.stdout.readline() or "null")
         assert self.greeting, self.log
         self.url = self.greeting["url"]
         self.address = ("127.0.0.1", int(self.url.rpartition(":")[2]))
@@ -125,8 +135,9 @@ class Running:
         self.http.close()
         self.openai.close()
         self.process.kill()
-        self.process.communicate()
-        self._log.close()
+        self.process.wait()
+        for stream in (self.stdin, self.stdout, self._log):
+            stream.close()
 
     @property
     def log(self):
@@ -199,6 +210,11 @@ class Running:
             for sample in family.samples
             if sample.name == f"cortexlite_{name}" and sample.labels["model"] == model
         )
+
+
+def _pipe():
+    reading, writing = os.pipe()
+    return os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
 
 
 def _fold(pieces):

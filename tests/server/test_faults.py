@@ -14,6 +14,7 @@ from tests.kit.server import (
     failure_line,
     gone,
     user,
+    with_limits,
 )
 
 LONG = {"model": "llama", "extra_body": {"ignore_eos": True}}
@@ -48,7 +49,7 @@ def test_a_killed_worker_fails_its_own_requests_and_is_replaced(tiny_folder):
 
 
 def test_a_hung_worker_is_ended(llama):
-    with Running(llama) as server:
+    with Running(llama, **with_limits(IDLE_HANG_SECONDS=2)) as server:
         stream, worker = long_chat(server, stream=True), server.worker("llama")
         worker.suspend()
         with pytest.raises(openai.APIError, match="hung"):
@@ -79,15 +80,14 @@ def test_stopping_drains_running_requests(llama, how):
         if how == "SIGTERM":
             server.process.terminate()
         else:
-            server.process.stdin.close()
-            server.process.stdin = None
+            server.stdin.close()
         eventually(lambda: server.http.get("/health").status_code == 503)
         server.refused("completions", 503, model="llama", prompt="a")
         worker.resume()
         assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 2
         assert server.process.wait(10) == 0
         assert gone(worker.pid)
-        assert server.process.stdout.read() == b""
+        assert server.stdout.read() == b""
 
 
 @pytest.mark.parametrize("how", ["deadline", "second signal"])

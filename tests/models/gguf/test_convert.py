@@ -12,7 +12,8 @@ from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.gguf.header import read_header
 from cortexlite.models.install.pull import convert
 from cortexlite.models.reference import HubReference
-from tests.kit.server import COMMAND, Running, cortexlite, disk_fills_at, failure_line
+from tests.kit.fork import COMMAND
+from tests.kit.server import Running, cortexlite, disk_fills_at, failure_line
 
 LLAMA, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.kit import tiny
+from tests.kit.fork import COMMAND
 from tests.kit.hub import COMMIT
 from tests.kit.server import (
-    COMMAND,
     Running,
     cortexlite,
     disk_fills_at,
@@ -177,6 +177,7 @@ def test_the_api_pulls_with_progress_and_inference_never_downloads(hub, weights)
         error_of(server.http.get(f"/v1/models/{REPO}"), 404)
         hub.tamper = lambda data: data[::-1]
         assert "event: error" in server.post("models/pull", model=REPO).text
+        assert server.refused("models/pull", 424, model=REPO, stream=False).type == "hub_error"
 
 
 def test_each_download_is_announced_even_if_two_files_have_one_name(hub, llama):
