@@ -5,6 +5,7 @@ Nothing here is timed: the slow thing is held still, or is still running when th
 
 import hashlib
 import json
+import os
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from filelock import FileLock
 
 from cortexlite.ipc import limits
 from tests.kit import tiny
-from tests.kit.server import CHAT, Running, eventually, gone
+from tests.kit.server import CHAT, Running, eventually, gone, held_in, user, with_limits
 
 LONG = {"model": "llama", "prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 
@@ -42,24 +43,18 @@ def memory(server):
     return psutil.Process(server.process.pid).memory_info().rss
 
 
-def test_health_answers_while_a_large_reply_is_built(lab):
-    body = LONG | {
-        "n": 128,
-        "max_tokens": 60,
-        "logprobs": True,
-        "top_logprobs": 20,
-        "messages": [{"role": "user", "content": "a"}],
-    }
-    with ThreadPoolExecutor() as pool:
-        reply, answered = pool.submit(lab.post, "chat/completions", **body), 0
-        eventually(lambda: requests(lab))
-        eventually(lambda: not requests(lab))
-        while not reply.done():
-            answered += lab.http.get("/health").is_success
-    assert (
-        len(reply.result().json()["choices"][127]["logprobs"]["content"][-1]["top_logprobs"]) == 20
-    )
-    assert answered > 5
+def test_health_answers_while_a_large_reply_is_built(llama, tmp_path):
+    body = LONG | {"n": 16, "max_tokens": 60, "logprobs": True, "top_logprobs": 20}
+    os.mkfifo(gate := tmp_path / "gate")
+    held = held_in("cortexlite.protocols.openai.chat.ChatReply.body", gate)
+    with Running(llama, **held) as server, ThreadPoolExecutor() as pool:
+        reply = pool.submit(server.post, "chat/completions", messages=user("a"), **body)
+        with gate.open("wb"):  # it opens once the server has begun the reply, and holds it there
+            assert server.http.get("/health", timeout=20).is_success
+            assert server.complete("llama", "a")
+            assert not reply.done()
+        last = reply.result().json()["choices"][15]["logprobs"]["content"][-1]
+    assert len(last["top_logprobs"]) == 20
 
 
 def test_pulls_behind_a_lock_block_nothing_end_with_their_clients_and_let_the_server_stop(
@@ -123,7 +118,7 @@ def test_an_eviction_is_undone_when_its_request_leaves(tiny_folder):
 
 
 def test_abandoned_requests_silent_connections_and_unfinished_bodies_all_end(llama):
-    with Running(llama) as server, ExitStack() as stack:
+    with Running(llama, **with_limits(HEADER_SECONDS=3)) as server, ExitStack() as stack:
         silent, trickling = (
             stack.enter_context(socket.create_connection(server.address, 60)) for _ in "ab"
         )

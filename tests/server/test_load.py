@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cortexlite.ipc import limits
-from tests.kit.server import CHAT, ROOT, Running, error_of, eventually
+from tests.kit.server import CHAT, ROOT, Running, error_of, eventually, with_limits
 
 ENDLESS = {"model": "llama", "prompt": "a", "n": 64, "max_tokens": 4000, "ignore_eos": True}
 
@@ -27,17 +27,17 @@ def sequences(server, model):
     return sum(server.metric(f"sequences_{state}", model) for state in ("running", "waiting"))
 
 
-@pytest.mark.parametrize(("queue", "tokens"), [(20, 200), (limits.QUEUED_SEQUENCES, 40)])
-def test_200_requests_at_once_each_get_a_whole_reply_or_a_429(llama, queue, tokens):
+@pytest.mark.parametrize("queue", [20, limits.QUEUED_SEQUENCES])
+def test_200_requests_at_once_each_get_a_whole_reply_or_a_429(llama, queue):
     def ask(index):
-        body = {"prompt": f"{index}:", "echo": True, "max_tokens": tokens, "ignore_eos": True}
+        body = {"prompt": f"{index}:", "echo": True, "max_tokens": 200, "ignore_eos": True}
         reply = server.post("completions", model="llama", **body)
         if reply.status_code != 200:
             error_of(reply, 429)
             assert int(reply.headers["retry-after"]) > 0
         else:
             assert reply.json()["choices"][0]["text"].startswith(f"{index}:")
-            assert reply.json()["usage"]["completion_tokens"] == tokens
+            assert reply.json()["usage"]["completion_tokens"] == 200
         return reply.status_code
 
     with (
@@ -73,7 +73,10 @@ def test_clients_that_stall_hold_up_nobody_and_lose_their_own_job(llama):
 
 
 def test_a_stream_that_waits_is_kept_alive(llama):
-    with Running(llama) as server, send(server, ENDLESS | {"stream": True, "n": 1}) as connection:
+    with (
+        Running(llama, **with_limits(KEEP_ALIVE_SECONDS=0.2)) as server,
+        send(server, ENDLESS | {"stream": True, "n": 1}) as connection,
+    ):
         worker = server.worker("llama")
         with connection.makefile("rb") as lines:
             next(lines)
@@ -82,6 +85,18 @@ def test_a_stream_that_waits_is_kept_alive(llama):
                 assert b": keep-alive\n" in lines
             finally:
                 worker.resume()
+
+
+def test_a_body_that_stops_arriving_is_a_408_and_closes_its_connection(llama):
+    with (
+        Running(llama, **with_limits(BODY_SECONDS=0.2)) as server,
+        send(server, ENDLESS, withheld=5) as connection,
+        connection.makefile("rb") as reply,
+    ):
+        head, _, body = reply.read().partition(b"\r\n\r\n")  # which returns once it closes
+    assert head.startswith(b"HTTP/1.1 408")
+    error = json.loads(body)["error"]
+    assert (error["type"], "took more than 0.2 s" in error["message"]) == ("timeout_error", True)
 
 
 def test_a_short_soak_leaves_memory_files_and_the_idle_cpu_flat(llama, starters):

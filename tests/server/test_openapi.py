@@ -17,6 +17,7 @@ from tests.kit.hub import Hub
 from tests.kit.server import EMBEDDER, RERANKER, Running
 
 MODELS = {"embed": EMBEDDER, "rerank": RERANKER}
+CHECKS = [not_a_server_error, response_schema_conformance]
 MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)")
 
 
@@ -38,7 +39,7 @@ def test_no_generated_request_gets_a_5xx_or_kills_a_worker(target, route):
     required, statuses = {"input", "prompt", *(f.name for f in fields if f.required)}, set()
     modes = list(GenerationMode) if route.body else [GenerationMode.POSITIVE]
 
-    @settings(max_examples=14, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(max_examples=40, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes), st.randoms())
     def check(case, random):
         if isinstance(case.body, dict) and not MANAGING.search(route.path):
@@ -49,16 +50,48 @@ def test_no_generated_request_gets_a_5xx_or_kills_a_worker(target, route):
             optional = sorted(case.body.keys() - required)
             for name in random.sample(optional, max(len(optional) - random.choice([1, 3, 99]), 0)):
                 del case.body[name]
-        checks = [not_a_server_error, response_schema_conformance]
         statuses.add(
-            case.call_and_validate(base_url=server.url, checks=checks, timeout=60).status_code
+            case.call_and_validate(base_url=server.url, checks=CHECKS, timeout=60).status_code
         )
 
     # Hypothesis also draws on the constants of whatever is imported, so a round may have no 200.
     for number in range(15):
         seed(number)(check)()
-        if answered := 200 in statuses or MANAGING.search(route.path):
+        if 200 in statuses or MANAGING.search(route.path):
             break
-    assert answered
+    else:
+        pytest.fail(f"No request reached a worker. The statuses were {statuses}.")
     assert server.log.count("Loaded ") == 3
     assert "ended with" not in server.log
+
+
+def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama):
+    """Fuzzing cannot guess a model's name or a response's id, so it sees these routes refuse."""
+    hub.repos = {name: {"m.gguf": llama.read_bytes()} for name in ("acme/a", "acme/b", "acme/c")}
+    with Running(env=hub.env) as server:
+        schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
+        untried = {(route.method, route.path) for route in ROUTES if MANAGING.search(route.path)}
+
+        def call(method, path, id=None, status=200, **body):
+            untried.remove((method, path))
+            given = {"path_parameters": {"id": id}} if id else {"body": body} if body else {}
+            case = schema[path][method].Case(**given)
+            reply = case.call_and_validate(base_url=server.url, checks=CHECKS)
+            assert reply.status_code == status, reply.text
+
+        call("POST", "/v1/models/pull", model="acme/a", stream=False)
+        call("POST", "/api/pull", model="acme/b", stream=False)
+        server.ask("models/pull", model="acme/c", background=True)
+        call("POST", "/v1/models/cancel", model="acme/c")
+        call("POST", "/v1/models/start", model="acme/a")
+        call("GET", "/v1/models/{id}", "acme/a")
+        stored = server.ask("responses", model="acme/a", input="a", max_output_tokens=1)
+        call("GET", "/v1/responses/{id}", stored["id"])
+        call("DELETE", "/v1/responses/{id}", stored["id"])
+        call("POST", "/v1/models/stop", model="acme/a")
+        call("DELETE", "/v1/models/{id}", "acme/a")
+        call("DELETE", "/api/delete", model="acme/b")
+        for path in ("/api/create", "/api/copy", "/api/push"):
+            call("POST", path, status=400)
+        call("POST", "/api/blobs/{id}", "sha256", status=400)
+    assert untried == set()

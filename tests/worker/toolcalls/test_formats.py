@@ -175,7 +175,7 @@ def test_whatever_the_grammar_allows_parses_to_valid_calls_or_a_valid_answer(spe
     outcomes = set()
     # Babble seldom opens a call by chance, so one reply is begun as the template's.
     call = speaker.written(Message("assistant", calls=[ToolCall("call_1", "send", '{"count": 1}')]))
-    for seed, start in enumerate([*[""] * 12, call[: call.rindex("count")]]):
+    for seed, start in enumerate([*[""] * 25, call[: call.rindex("count")]]):
         begun = grammar.fresh()
         for token in speaker.vocabulary.encode(start, special=True):
             begun.consume(token)
@@ -202,7 +202,7 @@ FRAGMENTS = [
 ]
 
 
-@settings(max_examples=75)
+@settings(max_examples=150)
 @given(pieces=st.lists(st.sampled_from(FRAGMENTS), max_size=25))
 def test_no_text_breaks_a_parser_or_depends_on_its_cuts(speaker, pieces):
     parser, _ = speaker.prompt()

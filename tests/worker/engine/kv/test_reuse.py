@@ -1,4 +1,4 @@
-"""Forks, prefix reuse, drafts and pauses on each kind of memory, against an uncached run.
+"""Forks, prefix reuse, drafts and preemption on each kind of memory, against an uncached run.
 
 Wrong reuse is silent. So each reply is scored again as a prompt, which bypasses the cache, and
 must get the log-probabilities that it got when it was generated.
@@ -141,8 +141,8 @@ def test_kept_and_rejected_drafts_change_nothing(lab, plain, model):
 
 
 def test_requests_that_fit_alone_but_not_together_all_complete(cramped, model):
-    prompts = [letters(seed, 60) for seed in range(4)]
-    with ThreadPoolExecutor(4) as pool:
+    prompts = [letters(seed, 60) for seed in range(6)]
+    with ThreadPoolExecutor(6) as pool:
         replies = pool.map(lambda p: generate(cramped, model, p, n=2, max_tokens=190), prompts)
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply["usage"]["completion_tokens"] == 380
