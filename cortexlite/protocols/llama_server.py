@@ -71,7 +71,7 @@ class InfillReply(Reply):
         ]
         return results if len(results) > 1 else results[0]
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if isinstance(event, Delta):
             yield sse({"index": event.choice, "content": event.text, "stop": False})
 

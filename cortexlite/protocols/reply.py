@@ -21,7 +21,7 @@ class Reply(ABC):
     """Turns one job's events into a dialect's reply.
 
     A blocking request calls `body`. A stream calls `opening`, then `chunks` for each event, and
-    then `closing` or `failure`.
+    then `closing` or `failure`. In `chunks`, the accumulator has the counts so far.
     """
 
     dialect: Dialect
@@ -29,12 +29,11 @@ class Reply(ABC):
     @abstractmethod
     def body(self, accumulator: "Accumulator") -> object: ...
 
-    def opening(self, accumulator: "Accumulator") -> Iterable[bytes]:
-        self._totals = accumulator  # the counts so far, for `chunks`
+    def opening(self) -> Iterable[bytes]:
         return ()
 
     @abstractmethod
-    def chunks(self, event: Event) -> Iterable[bytes]: ...
+    def chunks(self, event: Event, accumulator: "Accumulator") -> Iterable[bytes]: ...
 
     @abstractmethod
     def closing(self, accumulator: "Accumulator") -> Iterable[bytes]: ...

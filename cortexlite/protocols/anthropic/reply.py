@@ -80,10 +80,10 @@ class MessagesReply(Reply):
             self._id, self._model, blocks, _usage(accumulator), self._stop_reason(end), end.stop
         )
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if isinstance(event, Started):  # message_start waits for this, to report the cache hit
             usage = MessageUsage(
-                self._totals.prompt_tokens - event.cached_tokens, event.cached_tokens, 0
+                accumulator.prompt_tokens - event.cached_tokens, event.cached_tokens, 0
             )
             yield _event(
                 "message_start", message=AnthropicMessage(self._id, self._model, [], usage)

@@ -81,7 +81,7 @@ class OllamaReply(Reply):
             eval_duration=_nanoseconds(end.decode_seconds),
         )
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if not isinstance(event, Delta):
             return
         if event.part != "arguments":

@@ -180,19 +180,18 @@ class ChatReply(ChoicesReply):
         reply.prompt_logprobs = prompt_logprobs(accumulator).get(0, UNSET)
         return reply
 
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
-        yield from super().opening(accumulator)
+    def opening(self) -> Iterator[bytes]:
         # The SDK's stream helper needs the choices to open in index order.
         for index in range(self._n):
             yield self._chunk(ChatChunkChoice(index, AssistantMessage("assistant", "")))
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if isinstance(event, Delta):
             logprobs = self._logprobs(event.logprobs) if event.logprobs else None
             yield self._chunk(ChatChunkChoice(event.choice, self._delta(event), logprobs))
         elif isinstance(event, Finished):
             end = ChatChunkChoice(event.choice, AssistantMessage(), None, self._reason(event))
-            yield self._chunk(end, last=True)
+            yield self._chunk(end, accumulator)
 
     def _delta(self, delta: Delta) -> AssistantMessage:
         if delta.part == "content":

@@ -115,12 +115,13 @@ class ChoicesReply(Reply):
             yield sse(self._with_usage(self._envelope.object, [], accumulator))
         yield b"data: [DONE]\n\n"
 
-    def _chunk(self, choice: object, *, last: bool = False) -> bytes:
+    def _chunk(self, choice: object, totals: Accumulator | None = None) -> bytes:
+        """`totals` is given for a choice's last chunk, which may report the timings."""
         chunk = structs.replace(
             self._envelope,
             choices=[choice],
             usage=None if self._wants_usage else UNSET,
-            timings=timings(self._totals) if last and self._wants_timings else UNSET,
+            timings=timings(totals) if totals and self._wants_timings else UNSET,
         )
         return sse(chunk)
 

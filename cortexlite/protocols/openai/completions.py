@@ -104,11 +104,11 @@ class CompletionReply(ChoicesReply):
                 choices[-1].prompt_logprobs = scores.get(prompt, UNSET)
         return self._with_usage("text_completion", choices, accumulator)
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if isinstance(event, Delta):
             yield self._chunk(self._choice(event.choice, event.text, event.logprobs))
         elif isinstance(event, Finished):
-            yield self._chunk(CompletionChoice(event.choice, "", None, event.reason), last=True)
+            yield self._chunk(CompletionChoice(event.choice, "", None, event.reason), accumulator)
         elif isinstance(event, Echo):
             for index in range(event.prompt * self._n, (event.prompt + 1) * self._n):
                 yield self._chunk(self._choice(index, event.text, event.logprobs))

@@ -126,15 +126,15 @@ class ResponseReply(Reply):
         """
         if self._final_events is None:
             for delta in accumulator.deltas(0):
-                list(self.chunks(delta))
+                list(self.chunks(delta, accumulator))
             self._final_events = list(self._finish(accumulator))
         return self.response
 
-    def opening(self, accumulator: Accumulator) -> Iterator[bytes]:
+    def opening(self) -> Iterator[bytes]:
         yield self._event("created", response=self.response)
         yield self._event("in_progress", response=self.response)
 
-    def chunks(self, event: Event) -> Iterator[bytes]:
+    def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if not isinstance(event, Delta):
             return
         kind = {"content": MessageItem, "reasoning": ReasoningItem}.get(event.part, CallItem)

@@ -74,7 +74,7 @@ async def run_job(
         accumulator.load_seconds = batches.load_seconds
         if streamed:
             await exchange.start_stream()
-            await exchange.write(b"".join(streamed.opening(accumulator)))
+            await exchange.write(b"".join(streamed.opening()))
         awaiting_first_token = isinstance(job, Generate)
         async for events in _with_keep_alives(exchange, batches) if streamed else batches:
             if awaiting_first_token and any(not isinstance(event, Started) for event in events):
@@ -96,7 +96,7 @@ def _add_and_encode(events: list[Event], accumulator: Accumulator, streamed: Rep
     for event in events:
         accumulator.add(event)
         if streamed:
-            chunks += streamed.chunks(event)
+            chunks += streamed.chunks(event, accumulator)
     return b"".join(chunks)
 
 
