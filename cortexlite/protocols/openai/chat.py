@@ -1,6 +1,6 @@
 """POST /v1/chat/completions: the request and its reply."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -165,9 +165,8 @@ class ChatReply(ChoicesReply):
         self._custom_tools = {
             offer.tool.name for offer in offered_tools(request.tools) if offer.custom
         }
-        self._call_counts: Counter[int] = Counter()  # by choice
-        # By choice. None while the choice's open call is to a plain function.
-        self._custom_inputs: dict[int, CustomInput | None] = {}
+        # By choice, an entry for each call streamed so far. A plain function's is None.
+        self._calls: dict[int, list[CustomInput | None]] = defaultdict(list)
 
     def body(self, accumulator: Accumulator) -> Envelope[ChatChoice]:
         choices = []
@@ -198,17 +197,15 @@ class ChatReply(ChoicesReply):
             return AssistantMessage(content=delta.text)
         if delta.part == "reasoning":
             return AssistantMessage(reasoning_content=delta.text)
+        calls = self._calls[delta.choice]
         if delta.part == "call":
-            self._call_counts[delta.choice] += 1
-            self._custom_inputs[delta.choice] = (
-                CustomInput() if delta.text in self._custom_tools else None
-            )
+            calls.append(CustomInput() if delta.text in self._custom_tools else None)
             call = self._call(delta.text, "")
-        elif custom := self._custom_inputs[delta.choice]:
+        elif custom := calls[-1]:
             call = Call(custom=CustomCall(custom.feed(delta.text)))
         else:
             call = Call(FunctionCall(delta.text))
-        call.index = self._call_counts[delta.choice] - 1
+        call.index = len(calls) - 1
         return self._with_calls(AssistantMessage(), [call])
 
     def _message(self, deltas: list[Delta]) -> AssistantMessage:
