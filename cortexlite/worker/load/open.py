@@ -55,7 +55,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         tokenizer=prompt_builder.describe(),
         kernels=kernels.name,
         fallback=kernels.fallback,
-        slots=runner.slots,
+        slots=profile.slots,
     )
     return runner, prompt_builder, ready
 

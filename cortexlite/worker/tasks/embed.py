@@ -32,7 +32,6 @@ class _PoolingRunner(Packer):
     def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
         self._context = Context(model, load, SLOTS)
         super().__init__(self._vectors, min(step_budget.pack, load.context))
-        self.slots = SLOTS
         self._model = model
         self._vocabulary = model.vocabulary
         self._length = load.context

@@ -62,7 +62,6 @@ class GenerationRunner(Engine):
             fail=lambda job_id, error: emit(job_id, failure(error)),
             draft_model=draft,
         )
-        self.slots = plan.slots
         self._vocabulary = model.vocabulary
         self._load = load
         self._prompt_builder = prompt_builder

@@ -24,8 +24,6 @@ def failure(error: Exception) -> Failed:
 
 
 class Runner(Protocol):
-    slots: int  # how many sequences it runs at once
-
     def prepare(self, job_id: int, job: Job, settings: ModelSettings) -> tuple[Accepted, Start]:
         """On an intake thread: check a job, and return the answer and how to start it."""
 
