@@ -40,9 +40,7 @@ class PromptText:
             return self.vocabulary.decode(self.given)
         return self.given if isinstance(self.given, str) else ""
 
-    def echo(self, scores: list[TokenScore] | None = None) -> Echo:
-        if scores is None:
-            return Echo(self.index, self.text)
+    def echo(self, scores: list[TokenScore]) -> Echo:
         # The first token has no score.
         scored = zip(self._tokens, [None, *scores], self._offsets(), strict=True)
         return Echo(self.index, self.text, [self.logprob(*token) for token in scored])

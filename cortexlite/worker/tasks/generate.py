@@ -7,7 +7,7 @@ import numpy as np
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.events import Accepted
+from cortexlite.ipc.events import Accepted, Echo
 from cortexlite.ipc.jobs import Chat, Generate, Job, ModelSettings
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_cancelled
@@ -102,7 +102,9 @@ class GenerationRunner(Engine):
                         scoring=PromptScoring(max(scored)) if scored and index == first else None,
                     )
                 )
-        echoes = [text.echo() for text in texts if job.echo and job.logprobs is None]
+        echoes = [
+            Echo(text.index, text.text) for text in texts if job.echo and job.logprobs is None
+        ]
 
         def start() -> None:
             for echo in echoes:
