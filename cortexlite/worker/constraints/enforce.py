@@ -230,13 +230,12 @@ class _Pruner:
         """`_problem`, with every schema inside this one replaced by `True`."""
         if "$ref" in schema and resolve(self._root, schema) is None:
             return f"{schema['$ref']} is not in this schema"
-        # llguidance checks only the keywords that apply to the schema's type, and we read them all.
-        for key, value in schema.items():
-            if key in _VALUE_TYPES and not isinstance(value, _VALUE_TYPES[key]):
-                return f"{key} has a value of the wrong kind"
         shallow = {key: value for key, value in schema.items() if key != "$ref"}
         for key, value in schema.items():
-            if key in _MAPS and isinstance(value, dict):
+            # llguidance checks only the keywords that apply to the schema's type. We read them all.
+            if key in _VALUE_TYPES and not isinstance(value, _VALUE_TYPES[key]):
+                return f"{key} has a value of the wrong kind"
+            if key in _MAPS:
                 shallow[key] = dict.fromkeys(value, True)
             elif key in (*_LISTS, "items") and isinstance(value, list):
                 shallow[key] = [True] * (1 if key.endswith("Of") and value else len(value))
