@@ -139,7 +139,9 @@ class Resident:
             self._changed.clear()
             timeout = None if self.requests or math.isinf(self.idle_seconds) else self.idle_seconds
             try:
-                await asyncio.wait_for(self._changed.wait(), timeout)
+                # Python 3.11's wait_for swallows a cancellation that comes as the event is set.
+                async with asyncio.timeout(timeout):
+                    await self._changed.wait()
             except TimeoutError:
                 if not self.requests:
                     self.drain(DrainReason.IDLE)
