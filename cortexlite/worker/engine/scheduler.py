@@ -294,10 +294,12 @@ class Scheduler:
         if not cache.policy.needs_checkpoints:
             return set()
         affordable = cache.checkpoint_store.budget // (4 * max(cache.policy.state_bytes, 1))
-        # The prompt's other choices start from the last of these, and so does a chat's next turn.
+        # A preempted leader may have followers. The prompt's other choices start from the last of
+        # these lengths, and so does a chat's next turn.
         wanted = [
             *spaced_lengths(len(prompt), affordable),
             *prompt.branch_points,
+            *(leader.length for leader in self._leaders.values() if leader.sequence is sequence),
             prompt.turn_start or len(prompt) - 1,
         ]
         cache.touch_checkpoints(slot, wanted)
