@@ -87,9 +87,8 @@ class Pool:
         `keep_alive` is how long the model may then idle, in seconds. `size` is the body's bytes.
         """
         settings, resident = model.settings, self._join(model)
-        if (adapter := settings.adapter) and resident.adapters.get(
-            adapter.path, adapter
-        ) != adapter:
+        adapter = settings.adapter
+        if adapter and resident.adapters.get(adapter.path, adapter) != adapter:
             # The adapter's file has changed, and only the worker's exit frees the old one.
             resident.drain(DrainReason.OUTDATED)
             resident = self._join(model)
@@ -104,8 +103,8 @@ class Pool:
             began = time.monotonic()
             await resident.wait_until_ready(size)
             assert resident.worker
-            if settings.adapter:
-                resident.adapters[settings.adapter.path] = settings.adapter
+            if adapter:
+                resident.adapters[adapter.path] = adapter
             with resident.worker.submit(job, settings) as stream:
                 stream.on_end = use.close  # a client that reads slowly must not hold the model
                 stream.load_seconds = time.monotonic() - began

@@ -52,7 +52,6 @@ class Worker:
         self._ids = count()
         self.queue_limit = limits.QUEUED_BYTES
         self._sizes: dict[int, int] = {}  # of each job's order
-        self._queued_bytes = 0
         self._unsent: dict[int, bytes] = {}  # orders that wait for room in the pipe
         self._sender: asyncio.Task[None] | None = None
         self._frames = 0
@@ -77,12 +76,11 @@ class Worker:
     async def ask(self, first: Load | Probe, answer: type[_Answer]) -> _Answer:
         """Send one of the messages that come before any job, and wait for its answer."""
         self._stdin.write(msgspec.json.encode(first) + b"\n")
-        self._watchdog = asyncio.create_task(self._watch(loading=True))
+        watchdog = asyncio.create_task(self._watch(loading=True))
         try:
             line = await self._stdout.readline()
         finally:
-            self._watchdog.cancel()
-            self._watchdog = None
+            watchdog.cancel()
         if not line.endswith(b"\n"):
             raise await self._crash()
         greeting: Greeting = msgspec.json.decode(line, type=Greeting)
@@ -114,9 +112,8 @@ class Worker:
             raise self.failure
         job_id, stream = next(self._ids), JobStream()
         line = msgspec.json.encode(Order(job_id, job, settings)) + b"\n"
-        if not queue_has_room(self._queued_bytes, len(line), self.queue_limit):
+        if not queue_has_room(sum(self._sizes.values()), len(line), self.queue_limit):
             raise Overloaded(f"{self.name} has too much text waiting. Try again shortly.")
-        self._queued_bytes += len(line)
         self._jobs[job_id], self._sizes[job_id], self._unsent[job_id] = stream, len(line), line
         del line  # or this frame would hold it for as long as the job runs
         if not self._sender or self._sender.done():
@@ -181,7 +178,7 @@ class Worker:
 
     def _forget(self, job_id: int, *, cancel: bool) -> None:
         if self._jobs.pop(job_id, None):
-            self._queued_bytes -= self._sizes.pop(job_id)
+            del self._sizes[job_id]
             self._unsent.pop(job_id, None)
             if cancel and not self._stdin.is_closing():  # the worker answers each
                 self._stdin.write(msgspec.json.encode(Order(job_id, Cancel())) + b"\n")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, Overloaded, Unavailable
 from cortexlite.models.library import Library
+from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.cortex import PullState
 
@@ -22,8 +23,7 @@ class Pull:
         self._cancelled = False
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[Progress | Exception | None] = asyncio.Queue()
-        self._on_exit = on_exit
-        threading.Thread(target=self._work, args=(library,), daemon=True).start()
+        threading.Thread(target=self._work, args=(library, on_exit), daemon=True).start()
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -41,14 +41,14 @@ class Pull:
         self._updates.put_nowait(update)  # so that a later call ends in the same way
         raise update or StopAsyncIteration
 
-    def _work(self, library: Library) -> None:
+    def _work(self, library: Library, on_exit: Callable[[], object]) -> None:
         failure = None
         try:
             library.pull(self.state.id, self._report)
         except Exception as error:
             failure = error
+        on_exit()
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._on_exit)
             self._loop.call_soon_threadsafe(self._updates.put_nowait, failure)
 
     def _report(self, progress: Progress) -> None:
@@ -59,7 +59,7 @@ class Pull:
 
 class Pulls:
     def __init__(self) -> None:
-        self._threads = 0
+        self._free_threads = threading.Semaphore(limits.PULLS)
         self._background: dict[str, tuple[Pull, asyncio.Task[None]]] = {}
 
     @property
@@ -67,13 +67,12 @@ class Pulls:
         return [pull.state for pull, _ in self._background.values()]
 
     def start(self, library: Library, name: str) -> Pull:
-        if self._threads >= limits.PULLS:
+        if not self._free_threads.acquire(blocking=False):
             raise Overloaded(f"{limits.PULLS} pulls are running. Try again when one has ended.")
-        self._threads += 1
-        return Pull(library, name, self._exited)
+        return Pull(library, name, self._free_threads.release)
 
     def in_background(
-        self, library: Library, name: str, offer: Callable[[], Awaitable[str]]
+        self, library: Library, name: str, offer: Callable[[str], Awaitable[Model]]
     ) -> None:
         """Start a pull that outlives its client, unless it is running already."""
         if name in self._background and not self._background[name][1].done():
@@ -91,15 +90,12 @@ class Pulls:
             found[1].cancel()
         return bool(found)
 
-    def _exited(self) -> None:
-        self._threads -= 1
 
-
-async def _follow(pull: Pull, offer: Callable[[], Awaitable[str]]) -> None:
+async def _follow(pull: Pull, offer: Callable[[str], Awaitable[Model]]) -> None:
     try:
         async for _ in pull:
             pass
-        pull.state.model = await offer()
+        pull.state.model = (await offer(pull.state.id)).name
     except Exception as error:
         known = isinstance(error, CortexliteError)
         pull.state.error = str(error) if known else f"The pull failed with {type(error).__name__}."

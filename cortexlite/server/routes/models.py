@@ -74,12 +74,8 @@ async def pull(exchange: Exchange, request: PullRequest) -> Outcome | None:
     """Fetch a catalog name or owner/repo[:QUANT]. Progress is streamed unless `stream` is false."""
     if request.background:
         service, name = exchange.service, request.model
-
-        async def offer() -> str:
-            return (await service.offer(name)).name
-
         await service.models()
-        service.pulls.in_background(service.library, name, offer)
+        service.pulls.in_background(service.library, name, service.offer)
         return Outcome("started", name, "GET /v1/library follows it")
     model = await pull_model(exchange, request.model, None if request.stream is False else sse)
     if model is None:
