@@ -8,10 +8,7 @@ from urllib.parse import quote
 import typer
 
 from cortexlite.cli.load_flags import LoadFlags
-from cortexlite.cli.options import (
-    Catalogs,
-    Folders,
-)
+from cortexlite.cli.options import Catalogs, Folders
 from cortexlite.cli.output import batch_progress, progress_bars, say
 from cortexlite.cli.remote import Remote, own_server
 from cortexlite.ipc.errors import CortexliteError, NotFound

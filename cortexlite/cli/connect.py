@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
-from cortexlite.cli.options import (
-    flag,
-)
+from cortexlite.cli.options import flag
 from cortexlite.cli.output import printable, say
 from cortexlite.cli.remote import NoServer, Remote
 from cortexlite.ipc.errors import InvalidInput, NotFound, did_you_mean
@@ -72,7 +70,6 @@ def connect(
 
 
 def _installed_cards() -> list[dict[str, Any]]:
-
     return [
         {"id": m.name, "capabilities": m.capabilities, "context_length": wanted_context(m, None)}
         for m in Library().installed()

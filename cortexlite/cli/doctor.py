@@ -78,7 +78,6 @@ def doctor(
 
 def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[str, str]], int]:
     """The problems that are left, and how many models are installed."""
-
     problems = []
     installed = []
 

@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from cortexlite.cli.options import ContextLength, CpuKernels, FlagGroup, flag
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.loading import LoadOptions
+from cortexlite.ipc.loading import KVType, LoadOptions
 from cortexlite.pool.machine import default_threads
 
 
@@ -30,7 +30,7 @@ class LoadFlags(FlagGroup):
         flag("--threads", "Default: the usable physical cores.", min=1, max=512, metavar="N"),
     ] = None
     kv_cache: Annotated[
-        Literal["f16", "q8_0", "q4_0"] | None,
+        KVType | None,
         flag("--kv-cache", "How the KV cache is stored. Default: f16."),
     ] = None
     kv_cells: Annotated[

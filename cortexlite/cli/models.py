@@ -8,14 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from cortexlite.cli.options import (
-    AsJson,
-    Catalogs,
-    ContextLength,
-    Folders,
-    flag,
-    model_argument,
-)
+from cortexlite.cli.options import AsJson, Catalogs, ContextLength, Folders, flag, model_argument
 from cortexlite.cli.output import print_result, printable, progress_bars
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
@@ -148,7 +141,6 @@ class _Removal(NamedTuple):
 
 
 def _removal(library: Library, given: str, force: bool) -> _Removal:
-
     name, model = library.catalog.name_of(given) or given, None
     stranded: list[Path] = []
     try:
@@ -176,7 +168,6 @@ def _removal(library: Library, given: str, force: bool) -> _Removal:
 
 
 def _summary(model: Model) -> dict[str, Any]:
-
     entry = model.entry
     facts: dict[str, Any] = {
         "name": model.name,
@@ -185,8 +176,8 @@ def _summary(model: Model) -> dict[str, Any]:
         "installed": True,
         "files": list(map(str, model.files)),
         "size": model.size,
+        "disk": model.size,
     }
-    facts["disk"] = facts["size"]
     with suppress(CortexliteError):
         shared = model.base and not model.adapter
         facts["disk"] = 0 if shared else cleanup.size_of(cleanup.files_of(model))
@@ -218,10 +209,9 @@ def _details(model: Model, context: int | None) -> dict[str, Any]:
         load = describe_load(model.host, LoadOptions(1, context), budget)
         return asyncio.run(ask_once(load, Profile))
 
-    planned: dict[str, Any] = {"context": wanted_context(model, context)}
     try:
         plan = fitted(None)
-        planned = {
+        planned: dict[str, Any] = {
             "context": plan.max_length,
             "memory": plan.memory,
             "gpu_memory": plan.gpu_memory,
@@ -230,7 +220,7 @@ def _details(model: Model, context: int | None) -> dict[str, Any]:
             "plan": plan.reason,
         }
     except CortexliteError as error:
-        planned["plan"] = error.message
+        planned = {"context": wanted_context(model, context), "plan": error.message}
         if error.code == "insufficient_memory":
             planned["memory"] = fitted(2**62).memory
     return _summary(model) | {

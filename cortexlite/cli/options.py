@@ -1,7 +1,7 @@
 """Flags that several commands share. Each flag has a CORTEXLITE_* variable."""
 
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,12 +26,12 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
         else:
             parameters.append(parameter)
 
+    @wraps(command)
     def expanded(**arguments: Any) -> None:
         for name, group in groups.items():
             arguments[name] = group(**{k: arguments.pop(k) for k in signature(group).parameters})
         command(**arguments)
 
-    update_wrapper(expanded, command)
     flat = Signature([parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters])
     expanded.__signature__ = flat  # type: ignore[attr-defined]
     return expanded

@@ -97,10 +97,7 @@ def own_server(
         raise ModelFailure(str(error)) from None
 
 
-def ps(
-    remote: Remote,
-    as_json: AsJson = False,
-) -> None:
+def ps(remote: Remote, as_json: AsJson = False) -> None:
     """List the models that a running server has loaded."""
     cards = remote.call("models")["data"]
     loaded = [card for card in cards if card.get("loaded")]

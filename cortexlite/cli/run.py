@@ -8,12 +8,7 @@ from typing import Annotated
 import typer
 
 from cortexlite.cli.load_flags import LoadFlags
-from cortexlite.cli.options import (
-    Catalogs,
-    Folders,
-    flag,
-    model_argument,
-)
+from cortexlite.cli.options import Catalogs, Folders, flag, model_argument
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import InvalidInput
 

@@ -106,9 +106,12 @@ def load_catalog(extra: Iterable[Path] = ()) -> Catalog:
     packaged = _PACKAGE / "models.toml"  # in a checkout it lies beside the package
     built_in = packaged if packaged.exists() else _PACKAGE.parent / "models.toml"
     added_file, own, *extra = catalog_files(extra)
-    sources = [(built_in, _tables(built_in))]
-    sources += [(added_file, {name: {"source": file} for name, file in added.read().items()})]
-    sources += [(path, _tables(path)) for path in ([own, *extra] if own.exists() else extra)]
+    sources = [
+        (built_in, _tables(built_in)),
+        (added_file, {name: {"source": file} for name, file in added.read().items()}),
+        (own, _tables(own) if own.exists() else {}),
+        *((path, _tables(path)) for path in extra),
+    ]
     catalog = Catalog()
     spellings: dict[str, str] = {}
     defined: dict[str, Path] = {}

@@ -30,10 +30,12 @@ class DiskScanner:
         self._scans: dict[str | Path, tuple[object, list[Model]]] = {}
 
     def everything(self) -> list[Model]:
-        models = []
-        for repo in locations.repos():
-            models += self._cached(repo, locations.repo_folders(repo), partial(in_repo, repo))
-        return [*models, *self.in_folders(), *in_other_apps()]
+        in_repos = [
+            model
+            for repo in locations.repos()
+            for model in self._cached(repo, locations.repo_folders(repo), partial(in_repo, repo))
+        ]
+        return [*in_repos, *self.in_folders(), *in_other_apps()]
 
     def in_folders(self) -> list[Model]:
         return [

@@ -8,11 +8,14 @@ the least recently used state is dropped, or with --cache-dir goes to disk.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from cortexlite.worker.engine.kv.keys import Keys, common_length
 from cortexlite.worker.llama.context import State
+
+if TYPE_CHECKING:
+    from cortexlite.worker.engine.kv.disk import CacheFolder
 
 _MOST_ENTRIES = 256
 _NEGLIGIBLE = 64  # tokens. A prefix that adds no more than these to another is not kept.
@@ -38,16 +41,6 @@ class SavedPrefix:
     lengths_on_disk: tuple[int, ...] = ()  # of the checkpoints in that file
 
 
-class Disk(Protocol):
-    size: int
-
-    def entries(self) -> list[SavedPrefix]: ...
-
-    def write(self, entry: SavedPrefix) -> None: ...
-
-    def read(self, entry: SavedPrefix) -> SavedPrefix | None: ...
-
-
 def latest(checkpoints: Iterable[Checkpoint], length: int) -> Checkpoint | None:
     """The last checkpoint within the first `length` tokens."""
     usable = (c for c in checkpoints if c.length <= length and c.state is not None)
@@ -64,7 +57,9 @@ def spaced_lengths(length: int, most: int) -> list[int]:
 
 
 class CheckpointStore:
-    def __init__(self, budget: int, *, needs_checkpoints: bool, disk: Disk | None = None) -> None:
+    def __init__(
+        self, budget: int, *, needs_checkpoints: bool, disk: "CacheFolder | None" = None
+    ) -> None:
         """With `needs_checkpoints`, a saved prefix serves only whole or up to a checkpoint."""
         self.budget = budget
         self.largest = max(budget, disk.size if disk else 0)

@@ -54,17 +54,16 @@ class _DraftHistory:
 
     def score(self, attempt: _Attempt) -> None:
         """Compare a draft with the tokens that came, and rest if drafting has not paid."""
-        start, guesses, offered, cost = attempt
         hits = 0
-        actual = self.sequence.tokens(start, start + len(guesses))
-        for (guess, confidence), token in zip(guesses, actual, strict=False):
+        actual = self.sequence.tokens(attempt.start, attempt.start + len(attempt.guesses))
+        for (guess, confidence), token in zip(attempt.guesses, actual, strict=False):
             self._guesses[int(confidence * _BUCKETS)] += 1
             if guess != token:
                 break
             self._hits[int(confidence * _BUCKETS)] += 1
             hits += 1
-        self.tokens = _DECAY * self.tokens + 1 + min(hits, offered)
-        self.cost = _DECAY * self.cost + cost
+        self.tokens = _DECAY * self.tokens + 1 + min(hits, attempt.offered)
+        self.cost = _DECAY * self.cost + attempt.cost
         if self.cost - self.tokens > _TOLERATED_LOSS:
             self.rest_until = len(self.sequence) + self._rest
             self._rest *= 3
