@@ -11,7 +11,6 @@ from cortexlite.ipc.events import Delta, Event, Finished
 from cortexlite.ipc.jobs import Generate, Sampling
 from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
-from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
 from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, sse
 from cortexlite.protocols.timings import timings
@@ -58,8 +57,6 @@ class InfillRequest(GenerationOptions, kw_only=True):
 
 
 class InfillReply(Reply):
-    dialect = OPENAI
-
     def __init__(self, request: InfillRequest, model: str) -> None:
         self._fields = request.response_fields
         self._model = model

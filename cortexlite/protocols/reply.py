@@ -24,8 +24,6 @@ class Reply(ABC):
     then `closing` or `failure`. In `chunks`, the accumulator has the counts so far.
     """
 
-    dialect: Dialect
-
     @abstractmethod
     def body(self, accumulator: "Accumulator") -> object: ...
 
@@ -38,8 +36,8 @@ class Reply(ABC):
     @abstractmethod
     def closing(self, accumulator: "Accumulator") -> Iterable[bytes]: ...
 
-    def failure(self, error: CortexliteError) -> Iterable[bytes]:
-        yield self.dialect.failure(error)
+    def failure(self, error: CortexliteError, dialect: Dialect) -> bytes:
+        return dialect.failure(error)
 
 
 def new_id(prefix: str) -> str:

@@ -250,3 +250,10 @@ def test_prompt_logprobs_are_the_echoed_ones_in_vllms_shape(server):
     assert all({1, 2} <= {entry["rank"] for entry in at.values()} for at in rest)
     reply = server.ask("chat/completions", **HELLO | {"model": CHAT}, prompt_logprobs=0)
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
+
+
+def test_a_doubled_slash_keeps_the_routes_dialect(lab):
+    """A base URL that ends in a slash makes one."""
+    for path in ("/api/chat", "/v1/messages"):
+        doubled = lab.url + "//".join(path.rsplit("/", 1))
+        assert lab.http.post(doubled, json={}).json() == lab.http.post(path, json={}).json()

@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import Struct
 
 from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
-from cortexlite.protocols.anthropic.failures import ANTHROPIC
 from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.reply import Accumulator, Reply, new_id, sse
 
@@ -58,8 +57,6 @@ class TokenCount(Struct):
 
 
 class MessagesReply(Reply):
-    dialect = ANTHROPIC
-
     def __init__(self, model: str, max_tokens: int) -> None:
         self._id = new_id("msg_")
         self._model = model

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.chat_checks import complete_arguments
-from cortexlite.protocols.ollama.failures import OLLAMA, line
+from cortexlite.protocols.ollama.failures import line
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.embeddings import floats, vectors
 from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, new_id
@@ -54,8 +54,6 @@ class Generated(Struct, omit_defaults=True, kw_only=True):
 
 
 class OllamaReply(Reply):
-    dialect = OLLAMA
-
     def __init__(self, model: str, *, chat: bool) -> None:
         self._model = model
         self._chat = chat

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
-from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.openai.options import ChoicesRequest
 from cortexlite.protocols.reply import Accumulator, Reply, new_id, pre_encoded, sse
 from cortexlite.protocols.timings import Timings, timings
@@ -99,8 +98,6 @@ def _by_id(tokens: list[RankedToken]) -> dict[str, RankedAlternative]:
 
 
 class ChoicesReply(Reply):
-    dialect = OPENAI
-
     def __init__(self, request: ChoicesRequest, model: str, prefix: str, chunk_kind: str) -> None:
         # The fields that every chunk repeats, and that the blocking reply has too.
         self._envelope: Envelope[Any] = Envelope(

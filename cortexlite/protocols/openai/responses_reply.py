@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Delta, Event
+from cortexlite.protocols.dialect import Dialect
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.failures import error_body
 from cortexlite.protocols.openai.responses_request import ResponseRequest
@@ -163,7 +164,7 @@ class ResponseReply(Reply):
         yield from self._final_events or ()
         yield self._event(self.response.status, response=self.response)
 
-    def failure(self, error: CortexliteError) -> Iterator[bytes]:
+    def failure(self, error: CortexliteError, dialect: Dialect) -> bytes:
         detail = error_body(error).error
         event = {
             "type": "error",
@@ -173,7 +174,7 @@ class ResponseReply(Reply):
             "param": detail.param,
             "error": detail,  # OpenAI's SDK raises only for an event that has this member
         }
-        yield sse(event, "error")
+        return sse(event, "error")
 
     def _finish(self, accumulator: Accumulator) -> Iterator[bytes]:
         response = self.response

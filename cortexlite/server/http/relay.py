@@ -37,7 +37,7 @@ async def generate(
     except CortexliteError as error:
         if exchange.status is None:
             raise
-        await exchange.fail_stream(error, b"".join(reply.failure(error)))
+        await exchange.fail_stream(error, reply.failure(error, exchange.dialect))
         return
     if stream:
         closing = await off_loop(accumulator.size, b"".join, reply.closing(accumulator))

@@ -21,6 +21,8 @@ The key check, the body limits, the log line and the OpenAPI description need no
 answers both with and without `/v1`.
 """
 
+import re
+
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
 
@@ -37,5 +39,6 @@ ROUTES = [route for table in _TABLES for route in table]
 
 def dialect_of(path: str) -> Dialect:
     """The dialect of the table with the longest matching prefix. The path need not be a route."""
-    matching = (table for table in _TABLES if path.removeprefix("/v1").startswith(table.prefix))
+    bare = re.sub("/+", "/", path).removeprefix("/v1")  # the router ignores doubled slashes too
+    matching = (table for table in _TABLES if bare.startswith(table.prefix))
     return max(matching, key=lambda table: len(table.prefix)).dialect
