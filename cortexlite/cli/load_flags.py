@@ -82,13 +82,10 @@ class LoadFlags(FlagGroup):
             speculate=self.speculate,
             kernels=self.kernels,
             cells=self.kv_cells,
-            cache_memory=_size(self.cache_memory, "--cache-memory"),
+            cache_memory=parse_size(self.cache_memory, "--cache-memory"),
             cache_dir=str(self.cache_dir.expanduser().absolute()) if self.cache_dir else None,
-            cache_dir_size=_size(self.cache_dir_size, "--cache-dir-size") or 0,
+            cache_dir_size=parse_size(self.cache_dir_size, "--cache-dir-size") or 0,
         )
-
-    def budget(self) -> int | None:
-        return _size(self.memory, "--memory")
 
     def typed(self) -> dict[str, str]:
         """Those that were on the command line, by field, as arguments for another `serve`."""
@@ -110,7 +107,7 @@ def _layers(text: str) -> int | None:
     return None if text == "auto" else int(text)
 
 
-def _size(text: str | None, name: str) -> int | None:
+def parse_size(text: str | None, name: str) -> int | None:
     if text is None:
         return None
     if text.strip() == "0":

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from cortexlite.cli.load_flags import LoadFlags
+from cortexlite.cli.load_flags import LoadFlags, parse_size
 from cortexlite.cli.options import (
     DEFAULT_HOST,
     DEFAULT_PORT,
@@ -112,7 +112,7 @@ def serve(
     lifeline = Lifeline() if sidecar else None
     configure_logging(as_json=log_json, verbose=verbose)
     access = Access(host, api_key, no_api_key, tuple(allow_host or ()), tuple(allow_origin or ()))
-    options, budget = load.options(), load.budget()
+    options, budget = load.options(), parse_size(load.memory, "--memory")
     lifecycle.listen(host, port).close()  # a port in use should not cost a download first
     library = Library(catalog, models_dir)
     selection = Selection(library, models or [], adapter or [], load.draft)

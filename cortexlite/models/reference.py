@@ -34,6 +34,9 @@ class HubReference:
     repo: str
     quant: str | None = None  # or a file's name
 
+    def __str__(self) -> str:
+        return f"{self.repo}:{self.quant}" if self.quant else self.repo
+
     @classmethod
     def parse(cls, text: str) -> "HubReference | None":
         found = _REFERENCE.fullmatch(text)

@@ -12,8 +12,7 @@ from cortexlite.ipc.jobs import Generate, Sampling
 from cortexlite.ipc.loading import Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
-from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, sse
-from cortexlite.protocols.timings import timings
+from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, sse, timings
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
 _STOP_TYPES = {"length": "limit"}

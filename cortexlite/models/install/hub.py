@@ -97,12 +97,11 @@ def _look_up(repo: str, name: str) -> _HubFile:
     if name.startswith("/") or ".." in re.split(r"[/\\]", name):
         raise HubFailure(f"{repo} lists a file outside itself: {name!r}.")
     found = hf.get_hf_file_metadata(hf.hf_hub_url(repo, name), timeout=30)
-    names = f"{found.etag or ''} {found.commit_hash or ''}"  # each becomes part of a path
-    if found.size is None or not re.fullmatch(r"[\w-]+ \w+", names):
+    etag, revision = found.etag or "", found.commit_hash or ""  # each becomes part of a path
+    if found.size is None or not re.fullmatch(r"[\w-]+ \w+", f"{etag} {revision}"):
         raise HubFailure(f"The hub gave no size, hash or commit for {name} in {repo}.")
-    assert found.etag and found.commit_hash
     folder = hub_cache() / file_download.repo_folder_name(repo_id=repo, repo_type="model")
-    return _HubFile(name, found.commit_hash, found.size, folder / "blobs" / found.etag)
+    return _HubFile(name, revision, found.size, folder / "blobs" / etag)
 
 
 def _fetch(repo: str, file: _HubFile, report: Report) -> None:

@@ -1,10 +1,11 @@
 """Finds a source's files as the inventory does, but first fetches, converts or replaces them.
 
-pull.py is imported only when it is needed, because huggingface-hub is slow to import.
+The hub's client and the converter are slow to import, so each is imported only when needed.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from cortexlite.ipc.errors import NotFound
@@ -12,7 +13,7 @@ from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.inventory import locations, scan
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
-from cortexlite.models.reference import HubReference
+from cortexlite.models.reference import PEFT_FILES, HubReference, choose, named_file, variants
 from cortexlite.models.upkeep import cleanup
 
 
@@ -48,26 +49,35 @@ class Installer(scan.Inventory):
     def _converted_adapter(self, path: Path, base: Model) -> Path:
         target = super()._converted_adapter(path, base)
         if not target.exists() or cleanup.set_aside_damaged([target]):
-            from cortexlite.models.install.pull import convert_adapter
+            from cortexlite.models.gguf.convert.write import write_adapter
+            from cortexlite.models.install.pull import write_once
 
-            convert_adapter(path, base.header, target, self.report)
+            write_once(target, partial(write_adapter, path, base.header), self.report)
         return target
 
-    def _hub_projector(self, reference: HubReference, given: str) -> Path:
+    def _hub_projector(self, reference: HubReference) -> Path:
         for file in scan.cached_projectors(reference):
             if not cleanup.set_aside_damaged([file]):
                 return file
-        from cortexlite.models.install.pull import pull_projector
+        from cortexlite.models.install import hub
 
-        return pull_projector(reference, self.report)
+        repo, offered = hub.list_files(reference.repo)
+        if (name := named_file(reference, offered)) is None:
+            raise NotFound(f"{repo} has no projector {reference.quant or ''}".strip() + ".")
+        return hub.download(repo, [name], self.report)[0]
 
     def _hub_adapter(self, reference: HubReference) -> Path:
         for files in scan.cached_adapters(reference):
             if files[0].is_dir() or not cleanup.set_aside_damaged(files):
                 return files[0]
-        from cortexlite.models.install.pull import pull_adapter
+        from cortexlite.models.install import hub
 
-        return pull_adapter(reference, self.report)
+        repo, offered = hub.list_files(reference.repo)
+        if ggufs := variants(offered):
+            return hub.download(repo, choose(ggufs, reference).parts, self.report)[0]
+        if not set(PEFT_FILES) <= set(offered):
+            raise NotFound(f"{repo} has no GGUF adapter, and no {' and '.join(PEFT_FILES)}.")
+        return hub.download(repo, PEFT_FILES, self.report)[0].parent
 
 
 def _set_aside_damaged(model: Model) -> bool:

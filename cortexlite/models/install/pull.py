@@ -8,17 +8,14 @@ from pathlib import Path, PurePosixPath
 from cortexlite.home import commit, home, writing
 from cortexlite.ipc.errors import HubFailure, NotFound
 from cortexlite.models.gguf.companions import projectors_beside
-from cortexlite.models.gguf.header import Header
 from cortexlite.models.install import hub
 from cortexlite.models.inventory.locations import converted_folder, snapshots
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress, Report
 from cortexlite.models.reference import (
-    PEFT_FILES,
     HubReference,
     choose,
     family,
-    named_file,
     projectors,
     variants,
 )
@@ -83,23 +80,6 @@ def _projector_for(weights: str, files: list[str]) -> list[str]:
     return (own or projectors(files))[:1]
 
 
-def pull_projector(reference: HubReference, report: Report) -> Path:
-    repo, files = hub.list_files(reference.repo)
-    if (name := named_file(reference, files)) is None:
-        raise NotFound(f"{repo} has no projector {reference.quant or ''}".strip() + ".")
-    return hub.download(repo, [name], report)[0]
-
-
-def pull_adapter(reference: HubReference, report: Report) -> Path:
-    """Fetch an adapter, and return its GGUF file or its PEFT folder."""
-    repo, files = hub.list_files(reference.repo)
-    if offered := variants(files):
-        return hub.download(repo, choose(offered, reference).parts, report)[0]
-    if not set(PEFT_FILES) <= set(files):
-        raise NotFound(f"{repo} has no GGUF adapter, and no {' and '.join(PEFT_FILES)}.")
-    return hub.download(repo, PEFT_FILES, report)[0].parent
-
-
 def convert(source: Path, reference: HubReference, folder: Path, report: Report) -> Path:
     # These bring in numpy, which a server that converts nothing has no use for.
     from cortexlite.models.gguf.convert import write
@@ -112,20 +92,12 @@ def convert(source: Path, reference: HubReference, folder: Path, report: Report)
         size = 2 * write.estimated_size(checkpoint, kind)
         hub.check_space(folder, size, f"Converting {checkpoint.name}")
     if write.has_projector(checkpoint):
-        _make(folder / "mmproj-F16.gguf", partial(write.write_projector, checkpoint), report)
-    return _make(target, partial(write.write_gguf, checkpoint, kind), report)
+        write_once(folder / "mmproj-F16.gguf", partial(write.write_projector, checkpoint), report)
+    return write_once(target, partial(write.write_gguf, checkpoint, kind), report)
 
 
-def convert_adapter(source: Path, base: Header, target: Path, report: Report) -> Path:
-    from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
-    from cortexlite.models.gguf.convert.write import write_adapter
-
-    adapter = HubCheckpoint(source, str(source))
-    adapter.config = {}  # a folder may also hold its base
-    return _make(target, partial(write_adapter, adapter, base), report)
-
-
-def _make(target: Path, write: Callable[[Path, Report], None], report: Report) -> Path:
+def write_once(target: Path, write: Callable[[Path, Report], None], report: Report) -> Path:
+    """Make a file unless another process has. It appears only when it is whole."""
     unfinished = target.with_suffix(".part")
     with writing(target, partial(report, Progress("waiting", target.name, 0, 1))):
         if not target.exists():

@@ -66,9 +66,10 @@ class Inventory:
         return self.scan()
 
     def from_hub(self, reference: HubReference) -> Model:
-        wanted = f"{reference.repo}:{reference.quant}" if reference.quant else reference.repo
         for model in self.models:
-            if model.repo and wanted.lower() in map(str.lower, (model.name, *model.aliases)):
+            if model.repo and str(reference).lower() in map(
+                str.lower, (model.name, *model.aliases)
+            ):
                 return model
         raise NotFound(f"{reference.repo} has not been pulled.", "model", "model_not_found")
 
@@ -86,7 +87,7 @@ class Inventory:
 
     def projector(self, given: str) -> Path:
         reference = HubReference.parse(given)
-        return self._hub_projector(reference, given) if reference else Path(given)
+        return self._hub_projector(reference) if reference else Path(given)
 
     def adapter(self, given: str, base: Model) -> Path:
         """An adapter's GGUF file. A PEFT folder has one once it has been converted."""
@@ -110,9 +111,9 @@ class Inventory:
     def _converted_adapter(self, path: Path, base: Model) -> Path:
         return locations.converted_adapter(path, base.header)
 
-    def _hub_projector(self, reference: HubReference, given: str) -> Path:
+    def _hub_projector(self, reference: HubReference) -> Path:
         if (found := next(cached_projectors(reference), None)) is None:
-            raise NotFound(f"The projector {given} has not been pulled.")
+            raise NotFound(f"The projector {reference} has not been pulled.")
         return found
 
     def _hub_adapter(self, reference: HubReference) -> Path:

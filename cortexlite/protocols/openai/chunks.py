@@ -8,8 +8,15 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from cortexlite.ipc.events import PromptScores, RankedToken, TokenLogprob
 from cortexlite.protocols.openai.options import ChoicesRequest
-from cortexlite.protocols.reply import Accumulator, Reply, new_id, pre_encoded, sse
-from cortexlite.protocols.timings import Timings, timings
+from cortexlite.protocols.reply import (
+    Accumulator,
+    Reply,
+    Timings,
+    new_id,
+    pre_encoded,
+    sse,
+    timings,
+)
 
 _Choice = TypeVar("_Choice")
 

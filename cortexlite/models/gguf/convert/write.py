@@ -89,7 +89,9 @@ def write_projector(checkpoint: HubCheckpoint, target: Path, report: Report) -> 
         )
 
 
-def write_adapter(adapter: HubCheckpoint, base: Header, target: Path, report: Report) -> None:
+def write_adapter(folder: Path, base: Header, target: Path, report: Report) -> None:
+    adapter = HubCheckpoint(folder, str(folder))
+    adapter.config = {}  # the folder may also hold its base
     with _writer(adapter, base.architecture, "F32", target) as writer:
         lora.describe(writer, adapter, base)
         _add_tensors(writer, lora.tensors(adapter, base), "F32", adapter, report)

@@ -169,14 +169,13 @@ class Sampler:
         weights = np.exp(gaps, out=gaps)
         nucleus = self._top_p * float(weights.sum()) if self._top_p < 1 else None
         if self._settings.min_p:
-            weights[weights < self._settings.min_p] = 0
+            weights *= weights >= self._settings.min_p  # numpy masks fastest by multiplying
         while True:
             index = self._pick(weights)
             if nucleus is None:
                 return index
             # Top-p by rejection. The token is in the nucleus if the likelier ones do not fill it.
-            # If they do, draw again among those alone. The mask is a product because that is
-            # several times faster than np.where.
+            # If they do, draw again among those alone.
             likelier = weights * (weights > weights[index])
             if float(likelier.sum()) < nucleus:
                 return index
