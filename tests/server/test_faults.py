@@ -58,8 +58,9 @@ def test_a_hung_worker_is_ended(llama):
         assert server.complete("llama", "a")
 
 
-def test_a_model_that_keeps_crashing_backs_off_and_recovers(llama):
-    with Running(llama) as server:
+@pytest.mark.parametrize("idle_timeout", [0, 300])
+def test_a_model_that_keeps_crashing_backs_off_and_recovers(llama, idle_timeout):
+    with Running(llama, f"--idle-timeout={idle_timeout}") as server:
         for _ in range(3):
             stream = long_chat(server, stream=True)
             server.worker("llama").kill()
