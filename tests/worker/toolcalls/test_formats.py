@@ -95,16 +95,15 @@ class Speaker:
         """A random reply that the grammar allows, biased towards ending."""
         weights = np.ones(self.vocabulary.size)
         weights[[*b'"{}]\n<', *self.vocabulary.controls]] = 60
+        # Free text would rarely spell a marker by chance.
+        spellings = ["</think>", "\n</parameter>", "<tool_call>", "<|end|>", "{", "'"]
+        markers = [self.vocabulary.encode(marker, special=True) for marker in spellings]
         text = b""
         for _ in range(1500):
-            allowed = grammar.allowed()
-            # Free text would rarely spell a marker by chance.
-            marker = random.choice(
-                ["</think>", "\n</parameter>", "<tool_call>", "<|end|>", "{", "'"]
-            )
-            tokens = grammar.valid(self.vocabulary.encode(marker, special=True))
+            tokens = grammar.valid(random.choice(markers))
             if not tokens or random.random() < 0.8:
-                tokens = random.choices(range(len(weights)), weights * allowed)
+                totals = (weights * grammar.allowed()).cumsum()
+                tokens = random.choices(range(len(weights)), cum_weights=totals)
             for token in tokens:
                 if token in self.vocabulary.ends:
                     return text.decode()
@@ -202,10 +201,14 @@ FRAGMENTS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def parser(speaker):
+    return speaker.prompt()[0]
+
+
 @settings(max_examples=150)
 @given(pieces=st.lists(st.sampled_from(FRAGMENTS), max_size=25))
-def test_no_text_breaks_a_parser_or_depends_on_its_cuts(speaker, pieces):
-    parser, _ = speaker.prompt()
+def test_no_text_breaks_a_parser_or_depends_on_its_cuts(parser, pieces):
     assert (
         parse(parser, pieces) == parse(parser, "".join(pieces)) == parse(parser, ["".join(pieces)])
     )
