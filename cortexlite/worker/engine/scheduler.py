@@ -68,7 +68,7 @@ class Scheduler:
 
     def computed(self, sequence: Sequence) -> int:
         """How many of a running sequence's tokens are in the cache."""
-        return self.cache.lengths[self.slot(sequence)]
+        return self.cache.lengths[self.running[sequence].slot]
 
     def having(self, status: SequenceStatus) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.status is status]

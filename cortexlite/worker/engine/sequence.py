@@ -121,7 +121,7 @@ class Sequence:
         self.prefill_end = len(self.prompt) - 1
 
     def __len__(self) -> int:
-        return len(self.prompt) + len(self.output)
+        return len(self.prompt.tokens) + len(self.output)
 
     @property
     def tokens_left(self) -> int:
@@ -137,13 +137,13 @@ class Sequence:
         return keys[: self.reusable]
 
     def keys_between(self, start: int, end: int) -> Keys | list[int]:
-        if start >= len(self.prompt):
+        if start >= len(self.prompt.tokens):
             return self.tokens(start, end)
         generated = np.array(self.tokens(len(self.prompt), end), np.int64)
         return np.append(self.prompt.keys[start:end], generated)
 
     def tokens(self, start: int, end: int) -> list[int]:
-        split = len(self.prompt)
+        split = len(self.prompt.tokens)
         generated = self.output[max(start - split, 0) : max(end - split, 0)]
         return [*self.prompt.tokens[start:end].tolist(), *generated] if start < split else generated
 
