@@ -51,3 +51,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", ["architecture", "contributing"])
+def test_the_paths_on_the_pages_about_the_code_exist(page):
+    text = (ROOT / f"docs/{page}.md").read_text("utf-8")
+    paths = re.findall(r"`(\w+/[\w/]*\.\w+|worker/\w+/)`", text)
+    assert len(paths) > 10
+    assert [
+        p for p in paths if not any((ROOT / top / p).exists() for top in ("cortexlite", ""))
+    ] == []
