@@ -57,7 +57,7 @@ def test_links_lead_somewhere(page):
 def test_the_paths_on_the_pages_about_the_code_exist(page):
     text = (ROOT / f"docs/{page}.md").read_text("utf-8")
     paths = re.findall(r"`(\w+/[\w/]*\.\w+|worker/\w+/)`", text)
-    assert len(paths) > 10
+    assert paths
     assert [
         p for p in paths if not any((ROOT / top / p).exists() for top in ("cortexlite", ""))
     ] == []

@@ -2,7 +2,7 @@
 
 To add a route:
 
-1. Declare its request and its reply as msgspec structs, in the dialect's package in `protocols/`.
+1. Declare its request and its reply as msgspec structs, in `protocols/`, under the API it copies.
 2. Write its handler in the module here that fits. `/detokenize` in `inference.py` is a short one,
    and `/v1/chat/completions` shows how to stream.
 
@@ -13,9 +13,12 @@ To add a route:
            return ExampleReply(await count_tokens(exchange, model, request.to_chat()))
 
    `http/relay.py` runs jobs on a model. To fail, raise an error from `ipc/errors.py`.
-3. For a new module, add its table to `_TABLES` below.
-4. Describe new request fields in `../reference.toml`, and the route and its fields in
-   `docs/api.md`. Tests check both.
+3. For a new module, add its table to `_TABLES` below. A dialect goes by the path, so a table that
+   is not OpenAI's needs a prefix: `Table(DIALECT, prefix)`.
+4. Describe new request fields, and any stream, in `../reference.toml`. Describe the route and its
+   fields in `docs/api.md`. Tests check both.
+5. tests/server/test_openapi.py fuzzes every route, and needs to see it succeed. One that takes an
+   `{id}` or manages models needs a call written there.
 
 The key check, the body limits, the log line and the OpenAPI description need no code. Every route
 answers both with and without `/v1`.

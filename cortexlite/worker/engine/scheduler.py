@@ -27,9 +27,9 @@ from cortexlite.worker.llama.adapter import Adapter
 _WORTH_SHARING = 16  # tokens of common prefix that are worth a wait or a checkpoint
 _HEADROOM = 16  # cells that admission leaves for each running sequence to grow into
 _MOST_OVERTAKES = 16  # sequences that may start ahead of one that waits for cells
-# One slot in 8 and one cell in 16 are kept for jobs that have nothing running.
-_RESERVED_SLOTS = 8
-_RESERVED_CELLS = 16
+# These are kept for jobs that have nothing running.
+_RESERVE_ONE_SLOT_IN = 8
+_RESERVE_ONE_CELL_IN = 16
 
 
 class _Leader(NamedTuple):
@@ -236,14 +236,14 @@ class Scheduler:
             return True  # intake refuses a prompt that is longer than the whole cache
         needed = self.cache.pinned(prefix) + self._promised() + len(sequence) - prefix.length
         if self._has_running(sequence.job):
-            needed += self.cache.cells // _RESERVED_CELLS
+            needed += self.cache.cells // _RESERVE_ONE_CELL_IN
         return needed <= self.cache.cells and len(self.running) < self._most_running
 
     def _next_of(self, job: int) -> tuple[Sequence, Prefix] | None:
         """A job's first waiting sequence that would gain nothing by waiting for a leader."""
         free_slots = self.cache.policy.slots - len(self.running)
         if self._has_running(job):
-            free_slots -= self.cache.policy.slots // _RESERVED_SLOTS
+            free_slots -= self.cache.policy.slots // _RESERVE_ONE_SLOT_IN
         # Looking no further than the free slots saves one for each sequence that is passed over.
         for sequence in islice(self._waiting[job], max(free_slots, 0)):
             if self._waits_for_leader(sequence):

@@ -26,6 +26,8 @@ class SequenceStatus(Enum):
                    ^   |        |
                    |   v        |
                  PREEMPTED <----+
+
+    A sequence whose tokens are all cached skips PREFILLING. One whose state is lost returns to it.
     """
 
     WAITING = auto()

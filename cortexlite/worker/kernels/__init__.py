@@ -23,10 +23,13 @@
 To add a weight type:
 
 1. src/ggml.h: add it to `enum class Type`, with ggml's name and number.
-2. src/weights.h: write its unpacker, a struct with `BYTES` and `unpack`. Copy the nearest one:
-   `Q4_0` for blocks of 32 weights, or `Q6_K` for blocks of 256.
+2. src/weights.h: write its unpacker, a struct with `BYTES` and `unpack`, on a base from
+   arithmetic.h. Copy the nearest: `Q4_0` for blocks of 32 weights, `Q6_K` for blocks of 256, or
+   `MXFP4` for a lookup table. Without VNNI, the bases that multiply bytes overflow on values of
+   over six bits. Wider ones need `Words`, as `Q8_0` does, and blocks of 256 have no such base yet.
 3. src/product.cpp: add its case to `with_unpacker`.
 4. check.py: add its name to `WEIGHT_TYPES`, which the self-check, the tests and the benchmark
-   follow. If it is in `_FASTER_REPACKED` in choice.py, take it out of there.
+   follow. If it is in `_FASTER_REPACKED` in choice.py, take it out of there. Add it to the table
+   in docs/kernels.md.
 5. Run `python scripts/build_kernels.py`, and then `pytest tests/worker/kernels`.
 """

@@ -55,7 +55,7 @@ class MarkupFormat(ToolFormat):
     opener: str  # plain text. The next four are patterns.
     first: str = ""
     call: str  # holds `$name` and then `$arguments`
-    between: str | None = None  # None where a turn has one call
+    between: str | None = None  # repeat the opener here if each call has one. None: one call.
     closer: str = ""
     arguments: LiteralArguments | TaggedArguments = field(default_factory=LiteralArguments)
     opener_optional: bool = False  # whether the model sometimes starts at `first`

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int64
 
+import gguf
 import numpy as np
 import pytest
 
@@ -20,7 +21,8 @@ def values(random, *shape):
 
 
 def record(kind):
-    return 256 if kind.endswith("_K") else 32
+    """The weights in a block. Our kernels take floats 32 at a time."""
+    return max(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0], 32)
 
 
 def depth(random, kind, most=2600):

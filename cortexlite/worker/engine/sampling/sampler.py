@@ -3,9 +3,13 @@
 The order is: penalties, the grammar's mask, top-n-sigma, top-k, and the draw (temperature, top-p,
 min-p). With typical-p or XTC, the draw takes llama.cpp's order, which has the temperature last.
 
-To add a sampler, give it a field in `Sampling` (ipc/jobs.py). OpenAI and Ollama requests and the
-catalog then accept it. If it changes scores by what came before, apply it in `Penalties.apply`.
-If it removes tokens, apply it in `Sampler._truncate`, and add it to `truncates` in `_choose`.
+To add a sampler:
+
+1. Give it a field in `Sampling` (ipc/jobs.py). OpenAI and Ollama requests and the catalog then
+   accept it. Anthropic's API has no place for it.
+2. If it changes scores by what came before, apply it in `Penalties.apply`. If it removes tokens,
+   apply it in `Sampler._truncate`, and add it to `truncates` in `_choose`. That path sorts.
+3. Describe the field in server/reference.toml and in docs/api.md. Tests check both.
 """
 
 import hashlib
