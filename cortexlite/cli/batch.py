@@ -48,8 +48,9 @@ def batch(
             found = _install(library, wanted)
             # --draft applies to the models that are named.
             named = [n for n in found if load.draft and "completion" in found[n].capabilities]
-            models = [*named, "@installed"]
-            remote = stack.enter_context(own_server(models, catalog, models_dir, flags))
+            remote = stack.enter_context(
+                own_server([*named, "@installed"], catalog, models_dir, flags)
+            )
         with batch_progress(source.count, results.count) as advance:
             asyncio.run(send_all(remote.url, remote.api_key, source, results, advance))
         say(f"{output} has {results.count} results, and {results.failures} of them are errors.")

@@ -78,8 +78,7 @@ def doctor(
 
 def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[str, str]], int]:
     """The problems that are left, and how many models are installed."""
-    problems = []
-    installed = []
+    problems, installed = [], []
 
     def deal_with(findings: Iterable[Finding]) -> None:
         for finding in findings:

@@ -50,8 +50,9 @@ def pull(
         remote.offer(model)
     facts = _summary(pulled)
     where, size = pulled.adapter or pulled.files[0], format_size(facts["disk"])
-    message = f"Installed {pulled.name} at {where}. It takes {size} on disk."
-    print_result(facts, message, as_json=as_json)
+    print_result(
+        facts, f"Installed {pulled.name} at {where}. It takes {size} on disk.", as_json=as_json
+    )
 
 
 def add(

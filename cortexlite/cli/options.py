@@ -32,8 +32,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
             arguments[name] = group(**{k: arguments.pop(k) for k in signature(group).parameters})
         command(**arguments)
 
-    flat = Signature([parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters])
-    expanded.__signature__ = flat  # type: ignore[attr-defined]
+    expanded.__signature__ = Signature(  # type: ignore[attr-defined]
+        [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in parameters]
+    )
     return expanded
 
 

@@ -99,8 +99,7 @@ def own_server(
 
 def ps(remote: Remote, as_json: AsJson = False) -> None:
     """List the models that a running server has loaded."""
-    cards = remote.call("models")["data"]
-    loaded = [card for card in cards if card.get("loaded")]
+    loaded = [card for card in remote.call("models")["data"] if card.get("loaded")]
     table = [
         ("NAME", "MEMORY", "CONTEXT", "REQUESTS", "DEVICE", "UNLOADS"),
         *(_row(card, loaded) for card in loaded),

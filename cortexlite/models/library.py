@@ -89,18 +89,17 @@ class Library:
             raise InvalidInput(f"{name!r} cannot be a model's name. Choose one with --name.")
         others = [other for other in installed if other.real_files != model.real_files]
         with added.RECORD.editing() as record:
-            models = record.models
             earlier = [
                 key
-                for key, file in models.items()
+                for key, file in record.models.items()
                 if key.lower() == name.lower() or file == str(path)
             ]
             reserved = self.catalog.name_of(name) not in (None, *earlier)
             if reserved or name.lower() in (other.name.lower() for other in others):
                 raise InvalidInput(f"There is a model '{name}' already. Choose another --name.")
             for key in earlier:
-                del models[key]
-            models[name] = str(path)
+                del record.models[key]
+            record.models[name] = str(path)
         self.reload()
         if self.problem:
             raise InvalidInput(self.problem)

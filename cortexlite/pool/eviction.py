@@ -21,14 +21,11 @@ def choose_victims(occupants: Mapping[Key, Occupant], allowance: int) -> list[Ke
     First go those that are leaving anyway, then idle ones, then busy ones. Within each group,
     the least recently used goes first.
     """
+    ranks = {key: (not one.leaving, one.busy, one.last_used) for key, one in occupants.items()}
     excess = sum(occupant.memory for occupant in occupants.values()) - allowance
     victims = []
-    for key, occupant in sorted(occupants.items(), key=lambda item: _rank(item[1])):
+    for key in sorted(occupants, key=ranks.__getitem__):
         if excess > 0:
             victims.append(key)
-            excess -= occupant.memory
+            excess -= occupants[key].memory
     return victims
-
-
-def _rank(occupant: Occupant) -> tuple[bool, bool, float]:
-    return not occupant.leaving, occupant.busy, occupant.last_used

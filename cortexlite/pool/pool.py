@@ -108,8 +108,7 @@ class Pool:
             with resident.worker.submit(job, settings) as stream:
                 stream.on_end = use.close  # a client that reads slowly must not hold the model
                 stream.load_seconds = time.monotonic() - began
-                await stream.accepted()
-                for warning in stream.warnings:
+                for warning in (await stream.accepted()).warnings:
                     _warn_once(warning)
                 yield stream
             if resident.worker.failure is None:
@@ -219,7 +218,7 @@ class Pool:
         try:
             plan = await worker.ask(load, Profile)
             resident.status = ResidentStatus.WAITING_FOR_ROOM
-            load.profile = plan = await self._wait_for_room(resident, load, plan)
+            load.profile = plan = await self._wait_for_room(resident, worker, load, plan)
             resident.status = ResidentStatus.LOADING
             spare = plan.budget - self._committed()
             load.cache_memory = cache_memory(resident.options, spare, plan.state_bytes)
@@ -265,23 +264,25 @@ class Pool:
     def _committed(self) -> int:
         return sum(resident.memory for resident in self._residents)
 
-    async def _wait_for_room(self, resident: Resident, load: Load, plan: Profile) -> Profile:
+    async def _wait_for_room(
+        self, resident: Resident, worker: Worker, load: Load, plan: Profile
+    ) -> Profile:
         """Claim a share of the budget. No model is evicted for one whose requests have all left."""
+
+        async def claim(plan: Profile) -> None:
+            async with self._making_room:
+                crowded = self._committed() + plan.memory > plan.budget
+                await self._evict(plan.budget - plan.memory)
+                if crowded and plan.budget != load.budget:  # the budget counts a GPU
+                    plan = await worker.ask(load, Profile)  # which may have more room now
+                    await self._evict(plan.budget - plan.memory)
+                resident.profile = plan
+
         if resident.requests or self._committed() + plan.memory <= plan.budget:
-            await _race(self._claim(resident, load, plan), resident.wait_until_unused())
+            await _race(claim(plan), resident.wait_until_unused())
         if resident.profile is None:
             raise Unavailable(f"The requests for {load.name} left while it waited for memory.")
         return resident.profile
-
-    async def _claim(self, resident: Resident, load: Load, plan: Profile) -> None:
-        assert resident.worker
-        async with self._making_room:
-            crowded = self._committed() + plan.memory > plan.budget
-            await self._evict(plan.budget - plan.memory)
-            if crowded and plan.budget != load.budget:  # the budget counts a GPU
-                plan = await resident.worker.ask(load, Profile)  # which may have more room now
-                await self._evict(plan.budget - plan.memory)
-            resident.profile = plan
 
     async def _evict(self, allowance: int) -> None:
         """One at a time, since requests come and go while a victim drains."""

@@ -16,9 +16,8 @@ _DEFAULT_CONTEXT = {"generation": 32768, "embedding": 8192, "rerank": 8192}
 
 
 def wanted_context(model: Model, asked: int | None) -> int:
-    header = model.header
-    context = asked or model.entry.context or _DEFAULT_CONTEXT[header.task]
-    return min(context, header.number("context_length") or context)
+    context = asked or model.entry.context or _DEFAULT_CONTEXT[model.header.task]
+    return min(context, model.header.number("context_length") or context)
 
 
 def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Load:

@@ -12,22 +12,19 @@ class JobStream:
     """The pipe's reader puts events in without ever waiting. One request takes them out."""
 
     def __init__(self) -> None:
-        self.prompt_tokens = 0
-        self.warnings: list[str] = []
         self.load_seconds = 0.0  # how long the request waited for its model
         self.open = True  # whether the worker has more to send
         self.on_end: Callable[[], object] = lambda: None  # called once it has no more
         self._events: list[Event] = []
         self._error: CortexliteError | None = None
-        self._accepted = False
+        self._accepted: Accepted | None = None
         self._changed = asyncio.Event()
 
     def put(self, event: Event) -> None:
         if isinstance(event, Failed):
             self.fail(event.error())
         elif isinstance(event, Accepted):
-            self._accepted, self.prompt_tokens = True, event.prompt_tokens
-            self.warnings = event.warnings
+            self._accepted = event
         elif isinstance(event, Done):
             self.open = False
             self.on_end()
@@ -42,9 +39,10 @@ class JobStream:
         self.on_end()
         self._changed.set()
 
-    async def accepted(self) -> None:
+    async def accepted(self) -> Accepted:
         while not self._accepted:
             await self._wait()
+        return self._accepted
 
     def __aiter__(self) -> "JobStream":
         return self

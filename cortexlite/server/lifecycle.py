@@ -55,10 +55,11 @@ async def serve(
     # Importing the web framework takes as long as loading a small model, so the two overlap.
     http = await asyncio.to_thread(_build, service, access)
     serving = asyncio.create_task(http.serve([listener]))
-    background = [asyncio.create_task(service.watch())]
+    background: list[asyncio.Task[Any]] = [asyncio.create_task(service.watch())]
     if sys.platform != "win32":
         asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, lambda: background.append(asyncio.create_task(service.reload()))
+            signal.SIGHUP,
+            lambda: background.append(asyncio.create_task(service.models(announce=True))),
         )
     try:
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)

@@ -49,9 +49,12 @@ class Service:
     def library(self) -> Library:
         return self.selection.library
 
-    async def models(self) -> list[Model]:
-        """Look again at the catalog and the disk, which another process may have changed."""
-        return await asyncio.to_thread(self._scan)
+    async def models(self, *, announce: bool = False) -> list[Model]:
+        """Look again at the catalog and the disk, which another process may have changed.
+
+        With `announce`, the log says how the catalog was read even if it is unchanged.
+        """
+        return await asyncio.to_thread(self._scan, announce=announce)
 
     async def watch(self) -> None:
         """Notice an edit of the catalog, or a change to a loaded model's files."""
@@ -66,9 +69,6 @@ class Service:
                 if self._encodings() != encodings:
                     encodings = self._encodings()  # first, so that a bad one is tried only once
                     self.tiktoken = await asyncio.to_thread(load_tiktoken, self.library)
-
-    async def reload(self) -> None:
-        await asyncio.to_thread(self._scan, announce=True)
 
     async def body_limit(self) -> int:
         """The most bytes in a request. It is higher if any model takes images."""
@@ -86,10 +86,9 @@ class Service:
         if model is None or self.library.stale or not self.pool.current(model):
             model = await asyncio.to_thread(self._find, name, await self.models())
         if task and model.header.task != task:
-            own = model.header.task
             raise InvalidInput(
-                f"{model.name} is for {own}, not {task}. It can do: "
-                f"{', '.join(model.capabilities)}. Use it at {_ROUTES[own]}.",
+                f"{model.name} is for {model.header.task}, not {task}. It can do: "
+                f"{', '.join(model.capabilities)}. Use it at {_ROUTES[model.header.task]}.",
                 "model",
                 "model_not_supported",
             )
@@ -149,7 +148,7 @@ class Service:
                 error.message += " The catalog's last edit is not in use: the log says why."
             raise
 
-    def _scan(self, *, announce: bool = False) -> list[Model]:
+    def _scan(self, *, announce: bool) -> list[Model]:
         library = self.library
         with self._scanning:
             before = library.catalog, library.problem

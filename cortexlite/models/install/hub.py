@@ -163,8 +163,9 @@ def _explained(repo: str) -> Iterator[None]:
             "model_not_found",
         ) from None
     except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        raise HubFailure(f"The hub at {endpoint} answered {status} for {repo}.") from None
+        raise HubFailure(
+            f"The hub at {endpoint} answered {error.response.status_code} for {repo}."
+        ) from None
     except errors.OfflineModeIsEnabled:
         raise HubFailure(f"{repo} is not installed, and HF_HUB_OFFLINE keeps us offline.") from None
     except (httpx2.HTTPError, OSError) as error:

@@ -1,7 +1,6 @@
 """The places where GGUF files lie: the Hugging Face cache, our conversions, and plain folders."""
 
 import hashlib
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,12 +11,13 @@ from cortexlite.models.reference import PEFT_FILES, Variant, variants
 FilesByVariant = dict[Variant, tuple[Path, ...]]
 
 PARTIAL_SUFFIX = ".cortexlite.incomplete"
+_GGUF = ".[gG][gG][uU][fF]"
 
 
 def in_folder(folder: Path, pattern: str = "**/*") -> FilesByVariant:
     files = [
         path.relative_to(folder).as_posix()
-        for path in folder.glob(pattern + ".[gG][gG][uU][fF]")
+        for path in folder.glob(pattern + _GGUF)
         if path.is_file()
     ]
     return {found: tuple(folder / part for part in found.parts) for found in variants(files)}
@@ -84,17 +84,14 @@ def in_repo(repo: str) -> FilesByVariant:
     return models_only(dict(found))
 
 
-def fingerprint(folders: list[Path]) -> list[tuple[str, int, int]]:
+def fingerprint(folders: list[Path]) -> list[tuple[Path, int, int]]:
     """It changes when a GGUF file in these folders is added, changed or removed.
 
     A folder's own time would be cheaper to check, but Windows does not update it on exFAT.
     """
     found = []
-    for folder in folders:
-        for parent, _, names in os.walk(folder):
-            for name in names:
-                if name.lower().endswith(".gguf"):
-                    with suppress(OSError):  # a link whose blob is gone
-                        status = Path(parent, name).stat()
-                        found.append((f"{parent}/{name}", status.st_size, status.st_mtime_ns))
+    for file in (file for folder in folders for file in folder.glob(f"**/*{_GGUF}")):
+        with suppress(OSError):  # a link whose blob is gone
+            status = file.stat()
+            found.append((file, status.st_size, status.st_mtime_ns))
     return found

@@ -69,7 +69,7 @@ async def run_job(
     async with service.pool.run(model, job, keep_alive, exchange.request_size) as batches:
         choices = job.choices if isinstance(job, Generate) else 1
         accumulator = exchange.accumulator = Accumulator(
-            batches.prompt_tokens, choices, keep_text=streamed is None
+            (await batches.accepted()).prompt_tokens, choices, keep_text=streamed is None
         )
         accumulator.load_seconds = batches.load_seconds
         if streamed:

@@ -31,8 +31,7 @@ table = Table(OPENAI)
 @table.route("GET", "/v1/models", reply=ModelList)
 async def list_models(exchange: Exchange) -> ModelList:
     """List the models, and which of them are loaded."""
-    service = exchange.service
-    return ModelList(await _cards(service, await service.readable_models()))
+    return ModelList(await _cards(exchange.service, await exchange.service.readable_models()))
 
 
 @table.route("GET", "/v1/models/{id}", reply=ModelCard)
@@ -44,9 +43,8 @@ async def get_model(exchange: Exchange, id: str) -> ModelCard:
 @table.route("DELETE", "/v1/models/{id}", reply=DeletedModel)
 async def delete_model(exchange: Exchange, id: str) -> DeletedModel:
     """Unload a model and delete its files, if cortexlite fetched or made them."""
-    service = exchange.service
-    model = await service.model(id)
-    await service.delete(model)
+    model = await exchange.service.model(id)
+    await exchange.service.delete(model)
     return DeletedModel(model.name)
 
 

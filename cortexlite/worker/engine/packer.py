@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cortexlite.ipc.events import Stats
-from cortexlite.worker.engine.sampling.sampler import Floats
+from cortexlite.worker.llama.context import Floats
 
 SLOTS = 64
 

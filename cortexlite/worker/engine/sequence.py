@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from cortexlite.worker.constraints.matcher import GrammarMatcher
 from cortexlite.worker.engine.kv.keys import Keys, Slice
-from cortexlite.worker.engine.sampling.sampler import Floats, Sampler, largest, log_softmax
+from cortexlite.worker.engine.sampling.sampler import Sampler, largest, log_softmax
 from cortexlite.worker.llama.adapter import Adapter
+from cortexlite.worker.llama.context import Floats
 
 Ending = Literal["stop", "length"]
 

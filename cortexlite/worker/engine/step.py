@@ -11,13 +11,12 @@ from cortexlite.ipc.events import Stats
 from cortexlite.ipc.loading import CachePolicy
 from cortexlite.worker.engine.kv.cache import KVCache
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
-from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.scheduler import Scheduler
 from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
-from cortexlite.worker.llama.context import MAX_OUTPUTS, CacheFull, Context, Run
+from cortexlite.worker.llama.context import MAX_OUTPUTS, CacheFull, Context, Floats, Run
 
 _MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change

@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cortexlite.ipc.jobs import Sampling
-
-Floats = NDArray[np.float32]
+from cortexlite.worker.llama.context import Floats
 
 _WINDOW = 64
 _BREAKERS = ["\n", ":", '"', "*"]

@@ -22,8 +22,7 @@ from numpy.typing import NDArray
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.engine.sampling.penalties import Penalties
-
-Floats = NDArray[np.float32]
+from cortexlite.worker.llama.context import Floats
 
 _BLOCK = 256
 _GREEDY_BELOW = 1e-5

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cortexlite.worker.engine.kv.keys import Keys, common_length
-from cortexlite.worker.engine.sampling.sampler import Floats
 from cortexlite.worker.engine.sequence import Sequence
 from cortexlite.worker.engine.step_budget import StepCost
-from cortexlite.worker.llama.context import Context, Run, State
+from cortexlite.worker.llama.context import Context, Floats, Run, State
 
 CELLS = 2048  # the draft model's context. It sees only the end of a longer text.
 _LONGEST = 12  # tokens in a draft
