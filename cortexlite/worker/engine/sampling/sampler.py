@@ -178,7 +178,7 @@ class Sampler:
             if nucleus is None:
                 return index
             # Top-p by rejection. The token is in the nucleus if the likelier ones do not fill it.
-            # If they do, draw again among those alone.
+            # If they do, draw again among those alone. np.where would take twice as long or more.
             likelier = weights * (weights > weights[index])
             if float(likelier.sum()) < nucleus:
                 return index
