@@ -33,8 +33,7 @@ class Installer(scan.Inventory):
         from cortexlite.models.install.pull import pull
 
         path = pull(reference, self.report)
-        installed = (model for repo in locations.repos() for model in scan.in_repo(repo))
-        return next((m for m in installed if m.files[0] == path), Model(reference.repo, (path,)))
+        return next((m for m in self.scan() if m.files[0] == path), Model(reference.repo, (path,)))
 
     def _converted_checkpoint(self, path: Path) -> list[Model]:
         models = super()._converted_checkpoint(path)

@@ -87,7 +87,7 @@ def in_repo(repo: str) -> FilesByVariant:
 def fingerprint(folders: list[Path]) -> list[tuple[Path, int, int]]:
     """It changes when a GGUF file in these folders is added, changed or removed.
 
-    A folder's own time would be cheaper to check, but Windows does not update it on exFAT.
+    A folder's own time would be cheaper to check, but it misses a file that is rewritten in place.
     """
     found = []
     for file in (file for folder in folders for file in folder.glob(f"**/*{_GGUF}")):

@@ -66,10 +66,9 @@ class Inventory:
         return self.scan()
 
     def from_hub(self, reference: HubReference) -> Model:
+        wanted = str(reference).lower()
         for model in self.models:
-            if model.repo and str(reference).lower() in map(
-                str.lower, (model.name, *model.aliases)
-            ):
+            if model.repo and wanted in map(str.lower, (model.name, *model.aliases)):
                 return model
         raise NotFound(f"{reference.repo} has not been pulled.", "model", "model_not_found")
 

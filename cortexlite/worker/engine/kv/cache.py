@@ -184,7 +184,9 @@ class KVCache:
 
     def _position(self, slot: int, length: int) -> int:
         """The position that follows a slot's first `length` cells."""
-        later = unplaced(self._keys[slot, length : self.lengths[slot]])
+        later = (
+            unplaced(self._keys[slot, length : self.lengths[slot]]) if self._unplaced[slot] else 0
+        )
         return length - self._unplaced[slot] + later
 
     def _can_truncate(self, slot: int, length: int) -> bool:
