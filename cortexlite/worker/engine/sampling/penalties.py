@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.worker.llama.context import Floats
@@ -13,6 +14,9 @@ _WINDOW = 64
 _BREAKERS = ["\n", ":", '"', "*"]
 _LONGEST_REPEAT = 64  # DRY counts a longer one as this long
 _HEAVIEST = 1e8  # a penalty stays finite, and lighter than a ban
+
+Originals = list[tuple[NDArray[np.intp], Floats]]
+"""The tokens of each change to some scores, and what their scores were before it."""
 
 
 class Penalties:
@@ -28,24 +32,31 @@ class Penalties:
         self._bias = bias
         self._prompt = prompt
         self._piece = piece
-        self._offsets: Floats | None = None  # built on first use: a waiting choice stays small
+        # The tokens that have a bias or have been generated, and what is added to each one's score.
+        # They are built on first use, so that a waiting choice stays small.
+        self._places: dict[int, int] = {}
+        self._tokens = np.empty(0, np.intp)
+        self._offsets = np.empty(0, np.float32)
         self._counted = 0
         self._seen: set[int] = set()
         self._breakers = _breakers(settings) if settings.dry_multiplier else []
 
-    def apply(self, logits: Floats) -> Floats:
-        settings, scores = self._settings, logits
+    def apply(self, scores: Floats) -> Originals:
+        """Change the scores in place, since copying a large vocabulary's takes long."""
+        settings, originals = self._settings, Originals()
         if (penalty := settings.repeat_penalty or 1) != 1:
-            recent = self._latest(settings.repeat_last_n)
-            scores = logits.copy()
-            scores[recent] *= np.where(logits[recent] > 0, 1 / penalty, penalty)
+            recent = np.array(self._latest(settings.repeat_last_n), np.intp)
+            originals.append((recent, before := scores[recent]))
+            scores[recent] = before * np.where(before > 0, 1 / penalty, penalty)
         if self._bias or settings.presence_penalty or settings.frequency_penalty:
-            scores = scores + self._fixed_offsets(logits)
-        if settings.dry_multiplier:
-            scores = scores.copy()
-            for token, amount in self._dry().items():
-                scores[token] -= amount
-        return scores
+            self._update_offsets()
+            originals.append((self._tokens, before := scores[self._tokens]))
+            scores[self._tokens] = before + self._offsets
+        if settings.dry_multiplier and (amounts := self._dry()):
+            repeats = np.array(list(amounts), np.intp)
+            originals.append((repeats, before := scores[repeats]))
+            scores[repeats] = before - np.array(list(amounts.values()), np.float32)
+        return originals
 
     def _latest(self, window: int | None) -> list[int]:
         """The latest tokens. As in llama.cpp, a negative window means all of them."""
@@ -56,17 +67,24 @@ class Penalties:
             return []
         return [*self._prompt[-count:], *self.output[-count:]][-count:]
 
-    def _fixed_offsets(self, logits: Floats) -> Floats:
-        if self._offsets is None:
-            self._offsets = np.zeros_like(logits)
-            self._offsets[list(self._bias)] = list(self._bias.values())
+    def _update_offsets(self) -> None:
+        settings = self._settings
+        if self._bias and not self._places:
+            self._places = {token: place for place, token in enumerate(self._bias)}
+            self._tokens = np.array(list(self._bias), np.intp)
+            self._offsets = np.array(list(self._bias.values()), np.float32)
+        if not settings.presence_penalty and not settings.frequency_penalty:
+            return
         for token in self.output[self._counted :]:
-            self._offsets[token] -= self._settings.frequency_penalty or 0
+            place = self._places.setdefault(token, len(self._places))
+            if place == len(self._tokens):
+                self._tokens = np.append(self._tokens, token)
+                self._offsets = np.append(self._offsets, np.float32(0))
+            self._offsets[place] -= settings.frequency_penalty or 0
             if token not in self._seen:
                 self._seen.add(token)
-                self._offsets[token] -= self._settings.presence_penalty or 0
+                self._offsets[place] -= settings.presence_penalty or 0
         self._counted = len(self.output)
-        return self._offsets
 
     def _dry(self) -> dict[int, float]:
         """DRY: the penalty for each token that would extend a repeat. It grows with the repeat."""

@@ -15,6 +15,7 @@ To add a sampler:
 import hashlib
 import random
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ from cortexlite.worker.engine.sampling.penalties import Penalties
 from cortexlite.worker.llama.context import Floats
 
 _BLOCK = 256
+_COLUMNS = 4096  # a row of them stays in the first-level cache
 _GREEDY_BELOW = 1e-5
 _ZIPF_TOKENS = 100  # from which the first mirostat estimates the distribution's slope
 
@@ -39,11 +41,30 @@ def split_seed(seed: int, choice: int) -> int:
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:
     """The indexes of the `count` largest values, largest first."""
-    peaks = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
-    # At least `count` values reach the count-th highest peak, so nothing below it matters.
-    floor = np.sort(peaks)[-count] if count <= len(peaks) else np.partition(values, -count)[-count]
-    candidates = np.flatnonzero(values >= floor)
-    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+    candidates = _contenders(values, count)
+    return candidates[(-values[candidates]).argsort(kind="stable")[:count]]
+
+
+def _contenders(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indexes, in order, of the `count` largest values, of a few more, and of any NaN."""
+    if len(values) < _COLUMNS or count > _COLUMNS // 8:
+        return np.flatnonzero(~(values < np.partition(values, -count)[-count]))
+    # One pass finds the peak of each column of a table. At least `count` values reach the count-th
+    # highest peak, so only the columns that reach it are read again.
+    whole = len(values) // _COLUMNS * _COLUMNS
+    peaks = np.maximum.reduce(values[:whole].reshape(-1, _COLUMNS))
+    last_row = peaks[: len(values) - whole]
+    np.maximum(last_row, values[whole:], out=last_row)
+    floor = np.partition(peaks, -count)[-count]
+    cells = (_row_starts(len(values)) + (~(peaks < floor)).nonzero()[0]).ravel()
+    cells = cells[: cells.searchsorted(len(values))]
+    found: NDArray[np.intp] = cells[~(values.take(cells) < floor)]
+    return found
+
+
+@lru_cache(maxsize=8)
+def _row_starts(size: int) -> NDArray[np.intp]:
+    return np.arange(0, size, _COLUMNS)[:, None]
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -90,13 +111,29 @@ class Sampler:
     def sample(
         self, logits: Floats, allowed: NDArray[np.bool_] | None = None, banned: Sequence[int] = ()
     ) -> int:
-        scores = self._penalties.apply(logits)
+        """The logits are changed while it chooses, and then put back."""
+        originals = self._penalties.apply(logits)
         if banned:
-            scores = scores.copy()
-            scores[list(banned)] += BAN
-        if allowed is None:
+            tokens = np.array(banned, np.intp)
+            originals.append((tokens, logits[tokens]))
+            logits[tokens] += BAN
+        try:
+            if allowed is None:
+                return self._narrow_and_choose(logits)
+            tokens = np.flatnonzero(allowed)
+            return int(tokens[self._narrow_and_choose(logits[tokens])])
+        finally:
+            for changed, values in reversed(originals):
+                logits[changed] = values
+
+    def _narrow_and_choose(self, scores: Floats) -> int:
+        """With top-k, all but one pass can be over a few dozen scores."""
+        settings = self._settings
+        needs_all = settings.mirostat or (settings.top_n_sigma or 0) > 0
+        one_pass = self._temperature < _GREEDY_BELOW
+        if needs_all or one_pass or not 0 < (top_k := settings.top_k or 0) < len(scores):
             return self._choose(scores)
-        tokens = np.flatnonzero(allowed)
+        tokens = _contenders(scores, top_k)
         return int(tokens[self._choose(scores[tokens])])
 
     def _choose(self, scores: Floats) -> int:
@@ -186,6 +223,9 @@ class Sampler:
 
     def _pick(self, weights: Floats) -> int:
         """A block by its total, then an index within it: far cheaper than one long running sum."""
+        if len(weights) <= _BLOCK:
+            self._random.random()  # the draw of its block, so that a seed's later draws stay put
+            return self._weighted_index(weights)
         start = _BLOCK * self._weighted_index(
             np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
         )

@@ -120,3 +120,23 @@ def test_mirostat_holds_the_surprise_in_its_place(version):
         return np.mean([sampler.sample(logits) for _ in range(600)][200:])
 
     assert mean_rank(1.0) < 1.5 < mean_rank(3.0) < 12 < mean_rank(6.0)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 40, 600]))
+def test_top_k_of_a_large_vocabulary_is_a_draw_among_the_largest_and_changes_no_logit(seed, top_k):
+    logits = np.random.default_rng(seed).normal(0, 2, 20_001).astype(np.float32).round(1)
+    before, best = logits.copy(), int(logits.argmax())
+    penalised = Sampling(top_k=top_k, repeat_penalty=1.3, presence_penalty=1, dry_multiplier=1)
+    token = Sampler(penalised, seed, {best: -100}, [best]).sample(logits, banned=[0])
+    assert np.array_equal(logits, before)
+    logits[[best, 0]] = -100
+    kept = np.sort(np.argsort(-logits, kind="stable")[:top_k])
+    assert token == kept[Sampler(Sampling(), seed, {}).sample(logits[kept])]
+
+
+@pytest.mark.parametrize("place", [0, 5000, 20_000])
+def test_top_k_does_not_hide_a_nan(place):
+    logits = np.arange(20_001, dtype=np.float32)
+    logits[place] = np.nan
+    with pytest.raises(ModelFailure):
+        Sampler(Sampling(top_k=40), 0, {}).sample(logits)
