@@ -6,3 +6,8 @@ set(LLAMA_BUILD_COMMON OFF)
 install(FILES "${PROJECT_SOURCE_DIR}/LICENSE" DESTINATION llama_cpp/licences)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/licenses/" "${PROJECT_SOURCE_DIR}/vendor/"
         DESTINATION llama_cpp/licences FILES_MATCHING PATTERN "LICENSE*")
+
+# The binding turns Metal on for every Mac, also an Intel one and one whose Metal build has failed.
+if(NOT CORTEXLITE_BACKEND STREQUAL "metal")
+  set(GGML_METAL OFF)
+endif()
