@@ -144,6 +144,11 @@ ARCHITECTURES = {
 
 
 _BIASES = {f"attn_{name}.bias": (_WIDTH,) for name in "qkv"}
+_EXPERTS = {f"{name}_exps": (4, *_DENSE[name]) for name in ("ffn_gate", "ffn_up", "ffn_down")}
+_MIXTURE = {name: shape for name, shape in _DENSE.items() if f"{name}_exps" not in _EXPERTS}
+_MIXTURE |= _EXPERTS | _HEAD_NORMS | {"ffn_gate_inp": (4, _WIDTH)}
+_ROUTING = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": _FEED}
+_MIXTURES = {"qwen3moe": (_ROUTING, [_MIXTURE] * 2)}
 _SEEING = {"qwen2vl": ({"rope.dimension_sections": [4, 6, 6, 0]}, [_DENSE | _BIASES] * 2)}
 
 
@@ -151,7 +156,7 @@ def random_model(
     path, architecture="llama", controls=(), metadata=None, split=0, words=(), seed=0, change=None
 ):
     """`change` edits its tensors before they are written."""
-    settings, blocks = (ARCHITECTURES | _SEEING)[architecture]
+    settings, blocks = (ARCHITECTURES | _MIXTURES | _SEEING)[architecture]
     random = np.random.default_rng(seed)
     size = 259 + len(controls) + len(words)
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
