@@ -33,6 +33,7 @@ def _own_home(tmp_path_factory):
         del os.environ[name]
     os.environ["CORTEXLITE_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ["CORTEXLITE_OTHER_APPS"] = "off"
+    os.environ["CORTEXLITE_DEVICE"] = "none"  # only tests/offload uses a GPU, if there is one
     os.environ["CORTEXLITE_THREADS"] = "1"  # tests run side by side, and llama.cpp's threads spin
     # Commands look for a running server. This port is ours, and nothing listens on it.
     (unused := socket.socket()).bind(("127.0.0.1", 0))

@@ -26,13 +26,17 @@ _LLAMA_SERVER = {
     ("-m", "--model", "-hf", "--hf-repo"): "Give the model with no flag before it",
     ("-c", "--ctx-size"): "Use --context",
     ("-ngl", "--n-gpu-layers"): "Use --gpu-layers",
+    ("-dev", "-mg", "--main-gpu"): "Use --device",
+    ("-ts",): "Use --tensor-split",
+    ("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe"): "Use --cpu-experts",
+    ("-np", "--parallel"): "Use --slots, or leave it out",
     ("-t",): "Use --threads",
     ("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"): "Use --kv-cache",
     ("-md", "--model-draft"): "Use --draft",
     ("-a", "--alias"): "Name a model as NAME=MODEL",
     ("--lora", "--lora-scaled"): "Use --adapter",
     ("--mmproj",): "A projector beside the model is found, or the catalog's 'projector' names one",
-    ("-np", "--parallel", "--jinja", "-fa", "--flash-attn"): _AUTOMATIC,
+    ("--jinja", "-fa", "--flash-attn"): _AUTOMATIC,
     ("--embedding", "--embeddings"): _AUTOMATIC,
 }
 

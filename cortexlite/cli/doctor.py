@@ -9,9 +9,11 @@ import msgspec
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli.options import AsJson, Catalogs, CpuKernels
+from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, Lenders
 from cortexlite.cli.output import print_result, print_table, printable, say
+from cortexlite.cli.remote import Remote
 from cortexlite.home import home, hub_cache
+from cortexlite.ipc.devices import endpoints
 from cortexlite.ipc.errors import CortexliteError, format_size
 from cortexlite.ipc.loading import Build, Probe
 from cortexlite.models.library import Library
@@ -32,6 +34,9 @@ def doctor(
     repair: Annotated[
         bool, typer.Option("--repair", help="Set damaged stores aside, and save what is whole.")
     ] = False,
+    rpc: Lenders = None,
+    *,
+    remote: Remote,
 ) -> None:
     """Show the build, the kernels, the devices, the memory, the paths, and what is damaged."""
     import asyncio
@@ -40,7 +45,8 @@ def doctor(
     from cortexlite.pool.worker import ask_once
 
     problems, installed = _examine(catalog, repair=repair)
-    build = asyncio.run(ask_once(Probe(kernels), Build))
+    build = asyncio.run(ask_once(Probe(kernels, endpoints(rpc or "")), Build))
+    loaded = {card["id"]: card["worker"] for card in remote.cards() if card["worker"]}
     facts = {
         "cortexlite": __version__,
         "python": platform.python_version(),
@@ -57,17 +63,26 @@ def doctor(
         "installed_models": installed,
     }
     if as_json:
+        facts |= {"unused_cards": build.unused_cards, "loaded": loaded}
         facts |= {"problems": problems, "set_aside": list(map(str, set_aside_files()))}
         print_result(facts, [], as_json=True)
         return
     if fallback := facts.pop("kernels_fallback"):
         facts["kernels"] = f"llama (ours are off, because {fallback})"
-    gpus = [f"{gpu.description} ({format_size(gpu.free)} free)" for gpu in build.gpus]
+    gpus = [
+        f"{gpu.name} ({gpu.description}, {format_size(gpu.free)} of {format_size(gpu.total)} free)"
+        for gpu in build.gpus
+    ]
     facts |= {
         "gpus": ", ".join(gpus) or "none that this build can use",
         "memory": format_size(total_memory()),
     }
     print_table([(key.replace("_", " "), value) for key, value in facts.items()])
+    for name, worker in loaded.items():
+        where = f"{name} is loaded on {worker['device']}. {worker.get('why') or ''}"
+        print(f"\n{printable(where.strip())}")
+    for advice in build.unused_cards:
+        print(f"\n{printable(advice)}")
     print("" if problems else "\nNo store is damaged.")
     for found in problems:
         print(printable(f"{found['problem']} {found['remedy']}"))

@@ -1,4 +1,4 @@
-"""The flags that say how models load. `serve`, `run` and `batch` all take these."""
+"""The flags that say how models load. `serve`, `run` and `batch` take all, and `show` some."""
 
 import re
 from dataclasses import dataclass, fields
@@ -6,29 +6,65 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
-from cortexlite.cli.options import ContextLength, CpuKernels, FlagGroup, flag
+from cortexlite.cli.options import ContextLength, CpuKernels, FlagGroup, Lenders, flag
+from cortexlite.ipc import limits
+from cortexlite.ipc.devices import device_names, endpoints, shares
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.loading import KVType, LoadOptions
 from cortexlite.pool.machine import default_threads
 
+Threads = Annotated[
+    int | None,
+    flag("--threads", "Default: the usable physical cores.", min=1, max=512, metavar="N"),
+]
 
-@dataclass
-class LoadFlags(FlagGroup):
-    invocation: typer.Context
+
+@dataclass(kw_only=True)
+class PlanFlags(FlagGroup):
+    """Those that decide a model's size and place."""
+
     context: ContextLength = None
-    draft: Annotated[
-        str | None,
-        flag("--draft", "A small model with the same vocabulary, to draft with.", metavar="MODEL"),
-    ] = None
     gpu_layers: Annotated[
         str | None,
         flag("--gpu-layers", "Layers to put on the GPU. Default: auto.", metavar="auto|N"),
     ] = None
-    threads: Annotated[
-        int | None,
-        flag("--threads", "Default: the usable physical cores.", min=1, max=512, metavar="N"),
+    device: Annotated[
+        str | None,
+        flag(
+            "--device",
+            "The GPUs to use, as 'doctor' names them, or none. Default: as few as will do.",
+            metavar="NAME,...",
+        ),
     ] = None
+    tensor_split: Annotated[
+        str | None,
+        flag(
+            "--tensor-split",
+            "Each GPU's share of the layers, such as 3,1. Default: by their free memory.",
+            metavar="N,...",
+        ),
+    ] = None
+    cpu_experts: Annotated[
+        str | None,
+        flag(
+            "--cpu-experts",
+            "Layers of a mixture whose experts stay on the CPU. Default: auto.",
+            metavar="auto|all|N",
+        ),
+    ] = None
+    slots: Annotated[
+        int | None,
+        flag(
+            "--slots",
+            "Sequences that a model runs at once. Default: up to 64, as memory allows.",
+            min=1,
+            max=limits.SLOTS,
+            metavar="N",
+        ),
+    ] = None
+    rpc: Lenders = None
     kv_cache: Annotated[
         KVType | None,
         flag("--kv-cache", "How the KV cache is stored. Default: f16."),
@@ -43,6 +79,33 @@ class LoadFlags(FlagGroup):
             show_default=False,
         ),
     ] = 0
+
+    def options(self) -> LoadOptions:
+        every_layer = self.cpu_experts == "all"
+        return LoadOptions(
+            threads=default_threads(),
+            context=self.context,
+            gpu_layers=_layers(self.gpu_layers, "--gpu-layers", "'auto'"),
+            devices=device_names(self.device),
+            tensor_split=shares(self.tensor_split, "--tensor-split"),
+            cpu_experts="all"
+            if every_layer
+            else _layers(self.cpu_experts, "--cpu-experts", "'auto', 'all'"),
+            slots=self.slots,
+            lenders=endpoints(self.rpc or ""),
+            kv_type=self.kv_cache,
+            cells=self.kv_cells,
+        )
+
+
+@dataclass(kw_only=True)
+class LoadFlags(PlanFlags):
+    invocation: typer.Context
+    draft: Annotated[
+        str | None,
+        flag("--draft", "A small model with the same vocabulary, to draft with.", metavar="MODEL"),
+    ] = None
+    threads: Threads = None
     cache_memory: Annotated[
         str | None,
         flag(
@@ -74,14 +137,11 @@ class LoadFlags(FlagGroup):
     ] = None
 
     def options(self) -> LoadOptions:
-        return LoadOptions(
+        return replace(
+            super().options(),
             threads=self.threads or default_threads(),
-            context=self.context,
-            gpu_layers=_layers(self.gpu_layers or "auto"),
-            kv_type=self.kv_cache,
             speculate=self.speculate,
             kernels=self.kernels,
-            cells=self.kv_cells,
             cache_memory=parse_size(self.cache_memory, "--cache-memory"),
             cache_dir=str(self.cache_dir.expanduser().absolute()) if self.cache_dir else None,
             cache_dir_size=parse_size(self.cache_dir_size, "--cache-dir-size") or 0,
@@ -101,10 +161,12 @@ class LoadFlags(FlagGroup):
         return arguments
 
 
-def _layers(text: str) -> int | None:
-    if not re.fullmatch(r"auto|\d{1,9}", text):
-        raise InvalidInput(f"--gpu-layers is '{text}'. Give 'auto' or a number from 0 up.")
-    return None if text == "auto" else int(text)
+def _layers(text: str | None, name: str, words: str) -> int | None:
+    if not text or text == "auto":
+        return None
+    if not re.fullmatch(r"\d{1,9}", text):
+        raise InvalidInput(f"{name} is '{text}'. Give {words} or a number from 0 up.")
+    return int(text)
 
 
 def parse_size(text: str | None, name: str) -> int | None:

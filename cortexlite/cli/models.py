@@ -1,16 +1,20 @@
 """pull, add, list, show and rm: the models on this machine."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import typer
 
-from cortexlite.cli.options import AsJson, Catalogs, ContextLength, Folders, flag, model_argument
+from cortexlite.cli.load_flags import PlanFlags
+from cortexlite.cli.options import AsJson, Catalogs, Folders, flag, model_argument
 from cortexlite.cli.output import print_result, printable, progress_bars
 from cortexlite.cli.remote import Remote
+from cortexlite.ipc.devices import Neighbours
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
 from cortexlite.ipc.loading import LoadOptions, Profile
 from cortexlite.models import added
@@ -92,18 +96,22 @@ def show(
     catalog: Catalogs = None,
     models_dir: Folders = None,
     as_json: AsJson = False,
-    context: ContextLength = None,
+    *,
+    plan: PlanFlags,
+    remote: Remote,
 ) -> None:
     """Describe a model, and how it would be fitted to this machine."""
     library = Library(catalog, models_dir)
     try:
-        facts = _details(library.locate(model), context)
+        facts = _details(library.locate(model), plan.options(), remote)
     except NotFound:
         if (name := library.catalog.name_of(model)) is None:
             raise
         facts = _pullable(library, name)
     rows = [
-        (key.replace("_", " "), _plain(key, value)) for key, value in facts.items() if value != ""
+        (key.replace("_", " "), _plain(key, value))
+        for key, value in facts.items()
+        if value not in ("", [])
     ]
     print_result(facts, rows, as_json=as_json)
 
@@ -199,15 +207,20 @@ def _pullable(library: Library, name: str) -> dict[str, Any]:
     } | ({"download_size": round(entry.download_gb * 1e9)} if entry.download_gb else {})
 
 
-def _details(model: Model, context: int | None) -> dict[str, Any]:
+def _details(model: Model, options: LoadOptions, remote: Remote) -> dict[str, Any]:
     import asyncio
 
     from cortexlite.pool.worker import ask_once
 
     header = model.header
+    workers = {w["model"]: w for card in remote.cards() if (w := card["worker"]) and "cards" in w}
+    held: Counter[str] = Counter()  # by the running server. The plan is for cards without it.
+    for worker in workers.values():
+        held.update({card["device"]: card["memory"] for card in worker["cards"]})
 
     def fitted(budget: int | None) -> Profile:
-        load = describe_load(model.host, LoadOptions(1, context), budget)
+        load = describe_load(model.host, options, budget)
+        load.neighbours = Neighbours(leaving=dict(held))
         return asyncio.run(ask_once(load, Profile))
 
     try:
@@ -216,14 +229,18 @@ def _details(model: Model, context: int | None) -> dict[str, Any]:
             "context": plan.max_length,
             "memory": plan.memory,
             "gpu_memory": plan.gpu_memory,
-            "gpu_layers": plan.gpu_layers,
+            "gpu_layers": plan.placement.layers,
+            "device": plan.where,
+            "cards": msgspec.to_builtins(plan.cards),
             "sequences": plan.slots,
             "plan": plan.reason,
         }
     except CortexliteError as error:
-        planned = {"context": wanted_context(model, context), "plan": error.message}
+        planned = {"context": wanted_context(model, options.context), "plan": error.message}
         if error.code == "insufficient_memory":
             planned["memory"] = fitted(2**62).memory
+    if own := workers.get(model.host.name):
+        planned["loaded_on"] = ". ".join(filter(None, [own["device"], own["why"]]))
     return _summary(model) | {
         "architecture": header.architecture,
         "quantisation": header.quantisation,
@@ -262,6 +279,8 @@ def _purpose(summary: dict[str, Any]) -> str:
 def _plain(key: str, value: Any) -> str:
     if key in ("size", "disk", "download_size", "memory", "gpu_memory"):
         return format_size(value)
+    if key == "cards":
+        return ", ".join(f"{format_size(card['memory'])} of {card['device']}" for card in value)
     if isinstance(value, dict):
         return ", ".join(f"{name} {inner}" for name, inner in value.items()) or "OpenAI's defaults"
     if isinstance(value, bool):

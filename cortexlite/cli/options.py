@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, Signature, isclass, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,7 +20,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups: dict[str, type[FlagGroup]] = {}
     parameters: list[Parameter] = []
     for name, parameter in signature(command).parameters.items():
-        if parameter.annotation in FlagGroup.__subclasses__():
+        if isclass(parameter.annotation) and issubclass(parameter.annotation, FlagGroup):
             groups[name] = parameter.annotation
             parameters += signature(parameter.annotation).parameters.values()
         else:
@@ -71,6 +71,10 @@ ContextLength = Annotated[
 CpuKernels = Annotated[
     Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512"],
     flag("--kernels", "The CPU kernels: our best, llama.cpp's, or ours for one instruction set."),
+]
+Lenders = Annotated[
+    str | None,
+    flag("--rpc", "Also use the devices that 'cortexlite lend' offers.", metavar="HOST:PORT,..."),
 ]
 
 DEFAULT_HOST = "127.0.0.1"

@@ -16,7 +16,7 @@ from cortexlite.cli.options import (
     Port,
     model_argument,
 )
-from cortexlite.cli.output import duration, print_result, say
+from cortexlite.cli.output import duration, print_result, printable, say
 from cortexlite.home import home_digest
 from cortexlite.ipc.errors import ModelFailure, Unavailable, format_size
 from cortexlite.sidecar import Server, ServerError
@@ -105,6 +105,10 @@ def ps(remote: Remote, as_json: AsJson = False) -> None:
         *(_row(card, loaded) for card in loaded),
     ]
     print_result(loaded, table if loaded else "No model is loaded.", as_json=as_json)
+    if not as_json:
+        for card in loaded:
+            if why := card["worker"].get("why"):
+                print(printable(f"{card['id']}: {why}"))
 
 
 def _row(card: dict[str, Any], loaded: list[dict[str, Any]]) -> tuple[object, ...]:

@@ -46,6 +46,9 @@ BUSY_HANG_SECONDS = 300  # one that computes, and never reports
 
 FLUSH_SECONDS = 60  # for a worker that is ending to write its cache to --cache-dir
 
+SLOTS = 128  # sequences that one model runs at once
+LENT_CONNECTIONS = 16  # that 'cortexlite lend' serves at once
+
 CATALOG_BYTES = 4 * 2**20
 CATALOG_DEPTH = 16  # entries that name one another
 STORED_RESPONSES = 100_000

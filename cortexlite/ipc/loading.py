@@ -1,9 +1,10 @@
 """The messages that load a model, which pass before any job."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from cortexlite.ipc.devices import CardUse, Device, Neighbours, Placement
 from cortexlite.ipc.events import Failed
 
 Task = Literal["generation", "embedding", "rerank"]
@@ -11,13 +12,25 @@ KVType = Literal["f16", "q8_0", "q4_0"]
 Kernels = Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512"]
 
 
+class Layer(Struct):
+    """Bytes of one layer's weights, with the tensors that may stay in host memory, by name."""
+
+    size: int = 0
+    experts: dict[str, int] = {}
+    feed_forward: dict[str, int] = {}
+
+
 class Sizes(Struct):
     """Bytes of weights."""
 
     total: int = 0
-    layers: list[int] = []
-    experts: list[int] = []  # the part of each layer that is a mixture's experts
+    layers: list[Layer] = []
     output: int = 0
+    tied: bool = False  # the output is the token embeddings, of which a card gets a copy
+
+    @property
+    def experts(self) -> int:
+        return sum(sum(layer.experts.values()) for layer in self.layers)
 
 
 class Companion(Struct, frozen=True):
@@ -36,6 +49,8 @@ class CachePolicy(Struct):
     window: int = 0  # how many tokens a sliding window spans
     own_windows: bool = False  # a fork copies its window, since llama.cpp never frees shared ones
     state_bytes: int = 0  # of one slot's state or window
+    undo_on_card: bool = False  # the cards have room for a copy of each slot's recurrent state
+    checkpoint_rows: int = 1  # a checkpoint that only might be needed falls on a multiple of these
 
     @property
     def needs_checkpoints(self) -> bool:
@@ -48,12 +63,40 @@ class Profile(CachePolicy, tag=True, kw_only=True):
 
     max_length: int  # of one sequence
     cells: int  # in the KV cache, which all sequences share
-    gpu_layers: int
-    cpu_experts: list[int]  # offloaded layers whose experts stay in host memory
+    placement: Placement
+    cards: list[CardUse]
+    micro_batch: int  # rows
+    outputs: int  # rows of logits in one batch
+    force_flash_attention: bool
+    streams_weights: bool  # some are in host memory, and each large batch uploads them
     memory: int  # bytes on all devices
-    gpu_memory: int
-    budget: int  # for all models
+    charged: int  # the part of those that counts against the budget
+    usable: list[str]  # the cards that it may take
+    least_whole: int  # bytes of cards that would hold all of it, with the shortest context
+    where: str
     reason: str
+    expected: bool  # it lies where a user would expect, with its whole context
+
+    @property
+    def why(self) -> str | None:
+        """The reason, if a user would wonder."""
+        return None if self.expected else self.reason
+
+    @property
+    def gpu_memory(self) -> int:
+        return sum(card.memory for card in self.cards)
+
+
+class Prices(Struct):
+    """Seconds that a model's steps took on its cards."""
+
+    one_row: Annotated[float, Meta(gt=0)]
+    two_rows: float
+    eight_rows: float
+    prefill_token: Annotated[float, Meta(gt=0)]
+    checkpoint: float  # to copy a recurrent state to host memory
+    undo: float  # to copy it for a draft, which may be on the card
+    draft: float  # one row of the draft model
 
 
 class LoadOptions(Struct):
@@ -62,6 +105,11 @@ class LoadOptions(Struct):
     threads: int
     context: int | None = None
     gpu_layers: int | None = None
+    devices: list[str] | None = None  # empty for the CPU alone
+    tensor_split: list[float] | None = None
+    cpu_experts: int | Literal["all"] | None = None  # of how many layers
+    slots: int | None = None
+    lenders: list[str] = []
     kv_type: KVType | None = None
     speculate: bool = True
     kernels: Kernels = "auto"
@@ -74,7 +122,7 @@ class LoadOptions(Struct):
 class Load(LoadOptions, tag=True, kw_only=True):
     """The options, settled for one model.
 
-    It is sent twice. Without a `profile` the worker measures the model, and with one it loads it.
+    Without a `profile` the worker measures the model, as often as asked. With one it loads it.
     """
 
     path: str
@@ -86,7 +134,10 @@ class Load(LoadOptions, tag=True, kw_only=True):
     profile: Profile | None = None
     fixed_context: bool = False  # the user set the context, so it may not shrink to fit
     budget: int = 0
-    budget_adds_gpus: bool = False
+    budget_adds_gpus: bool = False  # if so, a card's own memory does not count against it
+    neighbours: Neighbours = field(default_factory=Neighbours)
+    most_on_cards: int | None = None  # bytes, after a load that ran out of memory
+    prices: Prices | None = None  # from an earlier load in the same place
     weights: dict[int, int] = {}  # how many have each ggml type
     sizes: Sizes = field(default_factory=Sizes)
     identity: str = ""  # changes whenever the model's files do
@@ -100,31 +151,35 @@ class Probe(Struct, tag=True):
     """In place of `Load`: report the build and its devices, and exit."""
 
     kernels: Kernels = "auto"
+    lenders: list[str] = []
 
 
-class Device(Struct):
-    name: str
-    description: str
-    free: int
-    total: int
-    own_memory: bool
-    integrated: bool = False
+class Lend(Struct, tag=True):
+    """In place of `Load`: answer with a `Build`, and serve these devices on a loopback port."""
+
+    port: int
+    devices: list[str] | None
+    threads: int
 
 
 class Build(Struct, tag=True):
     features: str
     gpus: list[Device]
+    unused_cards: list[str]  # for each that the build cannot use, a sentence on how it could
     kernels: str
     fallback: str | None  # why our kernels do not run, when nobody turned them off
 
 
 class Ready(Struct, tag=True):
     device: str
+    why: str | None
     context: int
     tokenizer: dict[str, str | None]
     kernels: str
     fallback: str | None
     slots: int
+    prices: Prices | None
 
 
+Opening = Load | Probe | Lend
 Greeting = Profile | Ready | Build | Failed

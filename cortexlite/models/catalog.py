@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, field, structs
 
 from cortexlite.home import home
 from cortexlite.ipc import limits
+from cortexlite.ipc.devices import shares
 from cortexlite.ipc.errors import InvalidInput, did_you_mean
 from cortexlite.ipc.jobs import Sampling, Stop, StopList
 from cortexlite.ipc.loading import KVType
@@ -23,7 +24,10 @@ VERSION = 1
 _PACKAGE = Path(__file__).parent.parent
 
 
-LOADING_KEYS = ("context", "gpu_layers", "kv_cache", "idle_timeout", "projector", "draft")
+LOADING_KEYS = (
+    *("context", "gpu_layers", "device", "tensor_split", "cpu_experts", "slots"),
+    *("kv_cache", "idle_timeout", "projector", "draft"),
+)
 """These decide how a model loads. An entry that sets none shares its source's worker."""
 _OWN_KEYS = ("source", "base", "description", "aliases", "download_gb")  # never inherited
 
@@ -42,6 +46,10 @@ class CatalogEntry(Struct):
     truncate: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     gpu_layers: Annotated[int, Meta(ge=0)] | Literal["auto"] | None = None
+    device: str | list[str] | None = None
+    tensor_split: str | list[float] | None = None
+    cpu_experts: Annotated[int, Meta(ge=0)] | Literal["auto", "all"] | None = None
+    slots: Annotated[int, Meta(ge=1, le=limits.SLOTS)] | None = None
     kv_cache: KVType | None = None
     idle_timeout: Annotated[float, Meta(ge=0)] | None = None
     projector: str | None = None
@@ -203,6 +211,7 @@ def _entry(
         entry = msgspec.convert(inherited | table, CatalogEntry)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{path}: in {where}: {str(error).replace('$.', '')}.") from None
+    shares(entry.tensor_split, f"{path}: in {where}, 'tensor_split'")
     if inherited:
         entry.sampling = entry.sampling.over(inherited["sampling"])
     for key in table.keys() & {"source", "base", "adapter", "projector", "draft"}:

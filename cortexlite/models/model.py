@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.jobs import ModelSettings, Sampling
-from cortexlite.ipc.loading import Sizes
+from cortexlite.ipc.loading import Layer, Sizes
 from cortexlite.models.catalog import CatalogEntry
 from cortexlite.models.gguf.companions import (
     check_adapter,
@@ -93,14 +93,20 @@ class Model:
     def sizes(self) -> Sizes:
         tensors = {n: size for file in self.files for n, size in read_header(file).tensors.items()}
         count = min(self.header.layers - 1, len(tensors))
-        output = tensors.get("output.weight") or tensors.get("token_embd.weight", 0)
-        sizes = Sizes(self.size, [0] * count, [0] * count, output)
+        # llama.cpp counts the layers that predict further tokens, and leaves their weights out.
+        loaded = count - (self.header.number("nextn_predict_layers") or 0)
+        tied = "output.weight" not in tensors and "token_types.weight" not in tensors
+        output = tensors.get("token_embd.weight" if tied else "output.weight", 0)
+        sizes = Sizes(self.size, [Layer() for _ in range(count)], output, tied)
         for name, size in tensors.items():
-            found = re.match(r"blk\.(\d{1,5})\.(ffn_.*exps)?", name)
-            if found and (layer := int(found[1])) < count:
-                sizes.layers[layer] += size
-                if found[2]:
-                    sizes.experts[layer] += size
+            found = re.match(r"blk\.(\d{1,5})\.(\w*)", name)
+            if found and int(found[1]) < loaded:
+                layer, tensor, part = sizes.layers[int(found[1])], found[0], found[2]
+                layer.size += size
+                if re.fullmatch(r"ffn_(up|down|gate|gate_up)_(ch)?exps", part):
+                    layer.experts[tensor] = layer.experts.get(tensor, 0) + size
+                elif re.fullmatch(r"ffn_(up|down|gate)", part):
+                    layer.feed_forward[tensor] = layer.feed_forward.get(tensor, 0) + size
         return sizes
 
     @property

@@ -4,22 +4,24 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any
 
 from msgspec.structs import replace
 
 from cortexlite.ipc import limits
+from cortexlite.ipc.devices import OUT_OF_MEMORY
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
 from cortexlite.ipc.jobs import Generate, Job
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
-from cortexlite.pool.eviction import Occupant, choose_victims
+from cortexlite.pool import prices
+from cortexlite.pool.race import race
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
+from cortexlite.pool.room import Room
 from cortexlite.pool.sizing import cache_memory, describe_load, wanted_context
 from cortexlite.pool.stream import JobStream
 from cortexlite.pool.worker import Worker, WorkerCrash, ask_once
@@ -29,6 +31,8 @@ log = logging.getLogger("cortexlite")
 _FREE_RESTARTS = 2  # crashes in a row before each further start must wait
 _LONGEST_BACK_OFF = 60  # seconds
 IDLE_SECONDS = 300
+# After each load that runs out of a card's memory, the next may take this share of what it planned.
+_SHARES_AFTER_FAILURES = (0.9, 0.7, 0.5, 0)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Pool:
         self._residents: dict[Resident, asyncio.Task[None]] = {}
         self._overrides: dict[str, LoadOptions] = {}
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
-        self._making_room = asyncio.Lock()
+        self._room = Room(self._residents, options.pinned)
         self._closed = False
 
     @property
@@ -132,11 +136,12 @@ class Pool:
         )
         if options != before:
             # If it cannot fit, leave the running one alone.
-            await ask_once(describe_load(model, options, self._options.memory), Profile)
+            load = describe_load(model, options, self._options.memory)
+            await ask_once(self._room.alone(load), Profile)
         self._overrides[model.name] = options  # now, for the requests that come while it waits
         try:
             if (resident := self.current(model)) and resident.options != options:
-                await _unload(resident, DrainReason.STOPPED)
+                await resident.unload(DrainReason.STOPPED)
             resident = self._join(model)
             with resident.in_use(0, keep_alive):
                 return await asyncio.shield(resident.ready)
@@ -148,7 +153,7 @@ class Pool:
         """Unload a model once its replies have finished. False if it was not resident."""
         found = [resident for resident in self._residents if resident.model.name == name]
         for resident in found:
-            await _unload(resident, DrainReason.STOPPED)
+            await resident.unload(DrainReason.STOPPED)
         return bool(found)
 
     async def close(self) -> None:
@@ -167,7 +172,9 @@ class Pool:
             raise _stopping()
         model = model.host
         if resident := self.current(model):
-            return resident
+            if not resident.could_spread:
+                return resident
+            resident.drain(DrainReason.STOPPED)
         self._check_back_off(model.name)
         resident = Resident(model, self._options_for(model), self._idle_seconds(model))
         self._residents[resident] = asyncio.create_task(self._live(resident))
@@ -195,7 +202,7 @@ class Pool:
         ending = _stopping()
         try:
             worker = await self._load(resident)
-            await _race(worker.relay(), resident.wait_until_drained())
+            await race(worker.relay(), resident.wait_until_drained())
             ending = worker.failure or ending
         except CortexliteError as error:
             ending = error
@@ -212,30 +219,64 @@ class Pool:
             for earlier in list(takewhile(lambda other: other is not resident, self._residents)):
                 if earlier.model.name == model.name and not earlier.takes_requests:
                     await earlier.gone.wait()
-        worker = resident.worker = await Worker.spawn(model.name)
-        if load.projector:
-            worker.queue_limit *= 4  # requests with images are larger
         try:
-            plan = await worker.ask(load, Profile)
-            resident.status = ResidentStatus.WAITING_FOR_ROOM
-            load.profile = plan = await self._wait_for_room(resident, worker, load, plan)
-            resident.status = ResidentStatus.LOADING
-            spare = plan.budget - self._committed()
-            load.cache_memory = cache_memory(resident.options, spare, plan.state_bytes)
-            ready = await worker.ask(load, Ready)
+            ready = await self._load_smaller_until_it_fits(resident, load)
         except ModelFailure as error:
-            if model.app == "Ollama":
+            if model.app == "Ollama" and not _ran_out_of_memory(error):
                 error.message += f" {OLLAMA_ONLY}"
             raise
+        assert resident.worker
         if ready.fallback:
             log.warning(
                 "%s runs on llama.cpp's CPU kernels, because %s", model.name, ready.fallback
             )
         where = f"{ready.device}, with a context of {ready.context} and {ready.kernels} kernels"
-        log.info("Loaded %s on %s", model.name, where)
+        log.info("Loaded %s on %s%s", model.name, where, f". {ready.why}" if ready.why else "")
         resident.status = ResidentStatus.READY
         resident.ready.set_result(ready)
-        return worker
+        return resident.worker
+
+    async def _load_smaller_until_it_fits(self, resident: Resident, load: Load) -> Ready:
+        """Another program may take a card's memory after the plan was made."""
+        shares = list(_SHARES_AFTER_FAILURES)
+        failed: Profile | None = None
+        while True:
+            try:
+                return await self._start_worker(resident, load)
+            except CortexliteError as error:
+                plan, worker = resident.profile, resident.worker
+                if not (_ran_out_of_memory(error) and plan and plan.cards and worker and shares):
+                    raise
+                if failed and plan.gpu_memory >= failed.gpu_memory:  # the flags allow no less
+                    raise
+                failed, resident.profile, resident.worker = plan, None, None
+                worker.kill(error)
+                await worker.exited()
+            load = replace(load, most_on_cards=int(failed.gpu_memory * shares.pop(0)))
+            log.warning(
+                "%s ran out of memory on %s, so it is planned again, smaller",
+                load.name,
+                ", ".join(card.device for card in failed.cards),
+            )
+
+    async def _start_worker(self, resident: Resident, load: Load) -> Ready:
+        resident.status = ResidentStatus.MEASURING
+        worker = resident.worker = await Worker.spawn(load.name)
+        if load.projector:
+            worker.queue_limit *= 4  # requests with images are larger
+        async with self._room.claim(resident, worker, load) as plan:
+            resident.status = ResidentStatus.LOADING
+            spare = load.budget - self._room.committed
+            load = replace(
+                load,
+                profile=plan,
+                cache_memory=cache_memory(resident.options, spare, plan.state_bytes),
+                prices=prices.recall(load, plan),
+            )
+            ready = await worker.ask(load, Ready)
+        if ready.prices and not load.prices:
+            await asyncio.to_thread(prices.remember, load, plan, ready.prices)
+        return ready
 
     async def _end(self, resident: Resident, ending: CortexliteError) -> None:
         """Fail its requests with `ending`, and wait for its worker to exit."""
@@ -249,7 +290,7 @@ class Pool:
         if not resident.ready.done():
             resident.ready.set_exception(ending)
         elif not self._closed:
-            failed = isinstance(ending, ModelFailure)
+            failed = isinstance(ending, ModelFailure) or ending.code == "lender_unavailable"
             log.info("%s", ending.message if failed else f"Unloaded {name}")
         if resident.worker:
             if resident.options.cache_dir and was_loaded:
@@ -257,50 +298,8 @@ class Pool:
             resident.worker.kill(ending)
             await resident.worker.exited()
         del self._residents[resident]
+        resident.measured.set()
         resident.gone.set()
-
-    # The memory budget.
-
-    def _committed(self) -> int:
-        return sum(resident.memory for resident in self._residents)
-
-    async def _wait_for_room(
-        self, resident: Resident, worker: Worker, load: Load, plan: Profile
-    ) -> Profile:
-        """Claim a share of the budget. No model is evicted for one whose requests have all left."""
-
-        async def claim(plan: Profile) -> None:
-            async with self._making_room:
-                crowded = self._committed() + plan.memory > plan.budget
-                await self._evict(plan.budget - plan.memory)
-                if crowded and plan.budget != load.budget:  # the budget counts a GPU
-                    plan = await worker.ask(load, Profile)  # which may have more room now
-                    await self._evict(plan.budget - plan.memory)
-                resident.profile = plan
-
-        if resident.requests or self._committed() + plan.memory <= plan.budget:
-            await _race(claim(plan), resident.wait_until_unused())
-        if resident.profile is None:
-            raise Unavailable(f"The requests for {load.name} left while it waited for memory.")
-        return resident.profile
-
-    async def _evict(self, allowance: int) -> None:
-        """One at a time, since requests come and go while a victim drains."""
-        while victims := choose_victims(self._occupants(), allowance):
-            victim = victims[0]
-            try:
-                await _unload(victim, DrainReason.EVICTED)
-            except asyncio.CancelledError:
-                if victim.requests and not self.current(victim.model):
-                    victim.drain_reasons.discard(DrainReason.EVICTED)
-                raise
-
-    def _occupants(self) -> dict[Resident, Occupant]:
-        return {
-            r: Occupant(r.memory, not r.takes_requests, r.requests > 0, r.last_used)
-            for r in self._residents
-            if r.profile
-        }
 
 
 @lru_cache(maxsize=10_000)
@@ -309,22 +308,10 @@ def _warn_once(warning: str) -> None:
     log.warning("%s", warning)
 
 
-async def _unload(resident: Resident, reason: DrainReason) -> None:
-    resident.drain(reason)
-    await resident.gone.wait()
-
-
-async def _race(*waits: Coroutine[Any, Any, None]) -> None:
-    """Run these until one returns or raises, and cancel the rest."""
-    tasks = [asyncio.create_task(wait) for wait in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    for task in done:
-        task.result()
+def _ran_out_of_memory(error: CortexliteError) -> bool:
+    """Some backends abort where others fail an allocation."""
+    aborted = isinstance(error, WorkerCrash) and OUT_OF_MEMORY.search(error.message)
+    return error.code == "out_of_memory" or bool(aborted)
 
 
 def _stopping() -> CortexliteError:

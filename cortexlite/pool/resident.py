@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import ModelFailure, Overloaded
-from cortexlite.ipc.loading import Companion, LoadOptions, Profile, Ready
+from cortexlite.ipc.loading import Companion, LoadOptions, Profile, Ready, Task
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.model import Model
 from cortexlite.pool.worker import Worker, queue_has_room
@@ -27,7 +27,7 @@ class ResidentStatus(Enum):
 
 
 class DrainReason(Enum):
-    STOPPED = auto()  # on request, or to load it with other settings
+    STOPPED = auto()  # on request, or to load it with other settings or more room
     IDLE = auto()
     OUTDATED = auto()  # its files or its catalog entry changed
     EVICTED = auto()  # withdrawn if the model that wanted its room gives up
@@ -38,7 +38,11 @@ class Resident:
         self.model = model
         self.options = options
         self.idle_seconds = idle_seconds  # without a request, before it unloads. May be infinite.
-        self.profile: Profile | None = None  # set once it has its share of the memory budget
+        self.task: Task | None = None  # known once its header has been read
+        self.wish: Profile | None = None  # its plan if it had the cards to itself
+        self.measured = asyncio.Event()  # set with `wish`, or when it ends without one
+        self.profile: Profile | None = None  # set once it has its room
+        self.crowded_by: list[Resident] = []  # the models for whose sake it has less than its wish
         self.worker: Worker | None = None
         self.ready: asyncio.Future[Ready] = asyncio.get_running_loop().create_future()
         # asyncio logs a failure that nobody reads, and no request may be waiting for this one.
@@ -82,6 +86,17 @@ class Resident:
         return self.profile.memory + sum(file.size for file in self.adapters.values())
 
     @property
+    def charged(self) -> int:
+        """The part of its memory that counts against the budget."""
+        return self.memory - self.profile.memory + self.profile.charged if self.profile else 0
+
+    @property
+    def could_spread(self) -> bool:
+        """Whether it is idle, and the models that kept it off a card have all gone."""
+        gone = all(other.gone.is_set() for other in self.crowded_by)
+        return self.loaded and not self.requests and bool(self.crowded_by) and gone
+
+    @property
     def outdated(self) -> bool:
         """Whether its files have been replaced or deleted."""
         try:
@@ -100,6 +115,10 @@ class Resident:
     def drain(self, reason: DrainReason) -> None:
         self.drain_reasons.add(reason)
         self._changed.set()
+
+    async def unload(self, reason: DrainReason) -> None:
+        self.drain(reason)
+        await self.gone.wait()
 
     @contextmanager
     def in_use(self, sequences: int, keep_alive: float | None) -> Iterator[None]:

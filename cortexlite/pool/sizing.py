@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from cortexlite.ipc.devices import device_names, shares
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Load, LoadOptions
 from cortexlite.models.gguf.companions import companion
@@ -25,7 +26,6 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
     header, entry = model.header, model.entry
     if model.lacks:
         raise ModelFailure(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
-    layers = entry.gpu_layers if options.gpu_layers is None else options.gpu_layers
     projector, why_no_vision = None, ""
     try:
         projector = model.projector
@@ -39,7 +39,13 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         )
     settled: dict[str, Any] = {
         "context": wanted_context(model, options.context),
-        "gpu_layers": layers if isinstance(layers, int) else None,
+        "gpu_layers": _setting(options.gpu_layers, entry.gpu_layers),
+        "devices": _setting(options.devices, device_names(entry.device)),
+        "tensor_split": _setting(
+            options.tensor_split, shares(entry.tensor_split, "'tensor_split'")
+        ),
+        "cpu_experts": _setting(options.cpu_experts, entry.cpu_experts),
+        "slots": _setting(options.slots, entry.slots),
         "kv_type": options.kv_type or entry.kv_cache or "f16",
         "cells": options.cells if header.task == "generation" else 0,
         "cache_memory": 0,  # the pool sets it, once it knows what memory is spare
@@ -60,6 +66,12 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         why_no_vision=why_no_vision,
         draft=companion(*model.draft.files) if model.draft and options.speculate else None,
     )
+
+
+def _setting(flag: object, in_catalog: object) -> object:
+    if flag is not None:
+        return flag
+    return None if in_catalog == "auto" else in_catalog
 
 
 def cache_memory(options: LoadOptions, spare: int, state_bytes: int) -> int:

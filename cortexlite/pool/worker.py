@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -12,10 +13,10 @@ import msgspec
 import psutil
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Stats
 from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
-from cortexlite.ipc.loading import Build, Greeting, Load, Probe, Profile, Ready
+from cortexlite.ipc.loading import Build, Greeting, Load, Opening, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
 from cortexlite.sidecar import own_command
 
@@ -46,6 +47,9 @@ class Worker:
         self.pid = process.pid
         self.stats = Stats()
         self.failure: CortexliteError | None = None  # why it ended, once it has
+        # It uses no CPU while a card or a lender works, or while macOS compiles Metal's shaders.
+        self.waits_for_devices = sys.platform == "darwin"
+        self.lenders: list[str] = []  # whose devices it uses
         self._process = process
         self._stdin, self._stdout = process.stdin, process.stdout
         self._jobs: dict[int, JobStream] = {}
@@ -73,8 +77,16 @@ class Worker:
         )
         return cls(name, process)
 
-    async def ask(self, first: Load | Probe, answer: type[_Answer]) -> _Answer:
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    async def ask(self, first: Opening, answer: type[_Answer]) -> _Answer:
         """Send one of the messages that come before any job, and wait for its answer."""
+        if isinstance(first, Load | Probe):
+            self.lenders = first.lenders
+        if isinstance(first, Load) and first.profile and first.profile.cards:
+            self.waits_for_devices = True
         self._stdin.write(msgspec.json.encode(first) + b"\n")
         watchdog = asyncio.create_task(self._watch(loading=True))
         try:
@@ -82,7 +94,7 @@ class Worker:
         finally:
             watchdog.cancel()
         if not line.endswith(b"\n"):
-            raise await self._crash()
+            raise await self.crash()
         greeting: Greeting = msgspec.json.decode(line, type=Greeting)
         if isinstance(greeting, Failed):
             raise greeting.error()
@@ -103,7 +115,7 @@ class Worker:
             if not self._jobs and self._watchdog:
                 self._watchdog.cancel()
                 self._watchdog = None
-        self.kill(await self._crash())
+        self.kill(await self.crash())
 
     @contextmanager
     def submit(self, job: Job, settings: ModelSettings) -> Iterator[JobStream]:
@@ -165,7 +177,7 @@ class Worker:
     def _processes(self) -> list[psutil.Process]:
         """In a Windows venv, the process that we start is a launcher, and its child the worker."""
         with suppress(psutil.Error):
-            if self._process.returncode is None:
+            if self.alive:
                 own = psutil.Process(self.pid)
                 return [own, *own.children(recursive=True)]
         return []
@@ -197,7 +209,7 @@ class Worker:
                 now = sum(sum(process.cpu_times()[:2]) for process in processes)
                 latest = sum(map(_bytes_loaded, processes)) if loading else self._frames
                 silent = silent + 1 if latest == progress else 0
-                idle = idle + 1 if silent and now == cpu else 0
+                idle = idle + 1 if silent and now == cpu and not self.waits_for_devices else 0
                 progress, cpu = latest, now
         self.kill(WorkerCrash(f"The worker for {self.name} hung for {silent} s and was ended."))
 
@@ -207,8 +219,14 @@ class Worker:
                 self._last_stderr_line = text[:300]
                 log.debug("%s: %s", self.name, text)
 
-    async def _crash(self) -> CortexliteError:
+    async def crash(self) -> CortexliteError:
         await self.exited()
+        if "Remote RPC server crashed" in self._last_stderr_line:
+            return self.failure or Unavailable(
+                f"{self.name} lost its connection to the lender at {' or '.join(self.lenders)}. "
+                "It loads again when that is back.",
+                code="lender_unavailable",
+            )
         code = self._process.returncode or 0
         how = f"signal {-code}" if code < 0 else f"status {code}"
         why = self._last_stderr_line or ("It may have run out of memory." if code == -9 else "")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from cortexlite.ipc.devices import CardUse
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 
@@ -15,6 +16,8 @@ class Loaded(Struct):
     pid: int
     unloads_in: float | None  # seconds, if the model stays idle. None means never.
     model: str  # the model that owns the worker. For an adapter, that is its base model.
+    cards: list[CardUse]
+    why: str | None  # it is not all on a GPU, or its context shrank
 
 
 class ModelCard(Struct):

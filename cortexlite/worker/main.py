@@ -10,12 +10,13 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import ExitStack, closing
 from functools import partial
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Started
-from cortexlite.ipc.loading import Probe
+from cortexlite.ipc.loading import Lend, Load, Probe
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner
 
@@ -32,17 +33,14 @@ def main() -> None:
     threading.excepthook = lambda failure: _die(failure.exc_value)
     pipe = Pipe()
 
-    # Imported only once the pipe has taken stdout, since native code may print as it loads.
-    from cortexlite.worker.intake import Intake
-    from cortexlite.worker.llama.vocabulary import STACK_BYTES
-    from cortexlite.worker.load.measure import profile
-    from cortexlite.worker.load.open import describe_build, load_runner
-
     events: list[tuple[int, Event]] = []  # for the next frame
     try:
-        # Answer probes and dry runs, until a `Load` comes with its profile.
-        while isinstance(load := pipe.read_opening(), Probe) or not load.profile:
-            pipe.write(describe_build(load) if isinstance(load, Probe) else profile(load))
+        # Imported only once the pipe has taken stdout, since native code may print as it loads.
+        from cortexlite.worker.intake import Intake
+        from cortexlite.worker.llama.vocabulary import STACK_BYTES
+        from cortexlite.worker.load.open import load_runner
+
+        load = _answer_until_load(pipe)
         pipe.listen()  # already, so that a slow load ends if the server does
         runner, prompt_builder, ready = load_runner(
             load, emit=lambda job_id, event: events.append((job_id, event))
@@ -65,12 +63,35 @@ def main() -> None:
     steps.join()
 
 
+def _answer_until_load(pipe: Pipe) -> Load:
+    """Answer probes and dry runs, until a `Load` comes with its profile."""
+    from cortexlite.worker.load.lend import lend
+    from cortexlite.worker.load.measure import Measurer
+    from cortexlite.worker.load.open import describe_build
+
+    with ExitStack() as dry_runs:
+        measurer = None
+        while True:
+            match pipe.read_opening():
+                case Probe() as probe:
+                    pipe.write(describe_build(probe))
+                case Lend() as order:
+                    pipe.listen()
+                    lend(order, pipe.write)
+                case Load(profile=None) as load:
+                    measurer = measurer or dry_runs.enter_context(closing(Measurer(load)))
+                    pipe.write(measurer.profile(load))
+                case load:
+                    return load
+
+
 def _step_loop(
     pipe: Pipe, runner: Runner, inbox: Inbox, live: set[int], events: list[tuple[int, Event]]
 ) -> None:
     busy = False
     next_frame = time.monotonic()
     while True:
+        earlier = len(events)  # none of these ends a job, or they would have been sent
         while not busy or not inbox.empty():  # an idle worker blocks here
             call = inbox.get()
             call()
@@ -78,7 +99,7 @@ def _step_loop(
         runner.step()
         stats = runner.stats()
         busy = bool(stats.running or stats.waiting)
-        ended = [job_id for job_id, event in events if isinstance(event, Done | Failed)]
+        ended = [job_id for job_id, event in events[earlier:] if isinstance(event, (Done, Failed))]
         if ended or not busy or time.monotonic() >= next_frame:
             # A frame with no text starts no wait, so that a reply's first token is not delayed.
             has_text = any(not isinstance(event, Started) for _, event in events)

@@ -8,7 +8,7 @@ import msgspec
 
 from cortexlite.ipc.events import Frame
 from cortexlite.ipc.jobs import Order
-from cortexlite.ipc.loading import Greeting, Load, Probe
+from cortexlite.ipc.loading import Greeting, Opening
 from cortexlite.ipc.stdin import private_stdin
 
 
@@ -25,11 +25,12 @@ class Pipe:
         self.on_order: Callable[[Order, int], None] = lambda order, size: None
         self.before_exit: Callable[[], None] = lambda: None
 
-    def read_opening(self) -> Load | Probe:
+    def read_opening(self) -> Opening:
         """Read one of the messages that come before any order."""
         if not (line := self._in.readline()):
             os._exit(0)
-        return msgspec.json.decode(line, type=Load | Probe)
+        opening: Opening = msgspec.json.decode(line, type=Opening)
+        return opening
 
     def listen(self) -> None:
         """Read orders in the background, until the pipe closes."""

@@ -78,6 +78,13 @@ def set_limits(values):
         setattr(limits, name, value)
 
 
+def fix_prices(fixed, names):
+    from cortexlite.pool import prices
+
+    recall = prices.recall
+    prices.recall = lambda load, plan: fixed if load.name in names else recall(load, plan)
+
+
 def hold_in(function, fifo):
     owner, _, name = function.rpartition(".")
     original = pkgutil.resolve_name(function)

@@ -68,6 +68,11 @@ def with_limits(**values):
     return {"preexec_fn": partial(fork.set_limits, values)}
 
 
+def with_prices(prices, names):
+    """Options for a server that takes these models' steps to cost this, and does not time them."""
+    return {"preexec_fn": partial(fork.fix_prices, prices, names)}
+
+
 def held_in(function, fifo):
     """Options for a server in which each call of `function` waits until `fifo` is closed."""
     return {"preexec_fn": partial(fork.hold_in, function, fifo)}

@@ -56,15 +56,6 @@ def test_start_and_stop_set_the_context_and_say_what_cannot_be(llama):
         )
 
 
-def test_gpu_layers_need_a_gpu(llama):
-    if json.loads(cortexlite("doctor", "--json").stdout)["gpus"]:
-        with Running(llama, "--gpu-layers=1") as server:
-            assert "1 of 3 layers" in server.card("llama")["worker"]["device"]
-    else:
-        result = cortexlite("serve", llama, "--port=0", "--gpu-layers=1")
-        assert "CMAKE_ARGS=-DGGML_CUDA=on" in failure_line(result)
-
-
 def test_too_little_memory_is_refused_with_numbers(llama):
     line = failure_line(cortexlite("serve", llama, "--port=0", "--memory=50MB"))
     assert re.search(r"needs about [78]\d MB", line)

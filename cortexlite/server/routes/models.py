@@ -55,9 +55,8 @@ async def start_model(exchange: Exchange, request: StartRequest) -> Outcome:
     model = await exchange.service.model(request.model)
     layers = model.header.layers if request.ngl == -1 else request.ngl
     ready = await exchange.service.pool.start(model, request.ctx_len, layers)
-    return Outcome(
-        "loaded", model.name, f"Loaded on {ready.device}, with a context of {ready.context}"
-    )
+    loaded = f"Loaded on {ready.device}, with a context of {ready.context}"
+    return Outcome("loaded", model.name, f"{loaded}. {ready.why}" if ready.why else loaded)
 
 
 @table.route("POST", "/v1/models/stop", body=ModelRequest, reply=Outcome)
@@ -115,10 +114,11 @@ async def _cards(service: Service, models: list[Model]) -> list[ModelCard]:
 
 def _loaded(service: Service, model: Model) -> Loaded | None:
     for resident in reversed(service.pool.residents):
-        if (name := resident.model.name) == model.host.name and resident.worker:
-            device, pid = resident.ready.result().device, resident.worker.pid
+        name, plan, worker = resident.model.name, resident.profile, resident.worker
+        if name == model.host.name and plan and worker:
             unloads_in = None if math.isinf(resident.seconds_left) else resident.seconds_left
-            return Loaded(device, resident.memory, resident.requests, pid, unloads_in, name)
+            use = resident.memory, resident.requests, worker.pid, unloads_in
+            return Loaded(plan.where, *use, name, plan.cards, plan.why)
     return None
 
 

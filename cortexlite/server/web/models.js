@@ -97,7 +97,7 @@ function modelRow({ id, loaded, capabilities, worker, ...model }) {
     busy.set(id, loaded ? "unloading…" : "loading…");
     showModels().catch(() => {});
     await call(`v1/models/${loaded ? "stop" : "start"}`, { model: id }).finally(() => busy.delete(id));
-  });
+  }, ...(worker?.why ? [element("small", {}, worker.why)] : []));
   return Object.assign(made, { className: loaded ? "loaded" : "" });
 }
 

@@ -8,6 +8,7 @@ from cortexlite.ipc.events import Stats
 from cortexlite.worker.llama.context import Floats
 
 SLOTS = 64
+CPU_PACK, CARD_PACK = 256, 2048  # tokens in one batch
 
 
 class Input(NamedTuple):

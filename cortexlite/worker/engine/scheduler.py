@@ -294,20 +294,26 @@ class Scheduler:
         if not cache.policy.needs_checkpoints:
             return set()
         affordable = cache.checkpoint_store.budget // (4 * max(cache.policy.state_bytes, 1))
+        # On a card these fall between micro-batches, since a small batch would leave it half idle.
+        start, rows = cache.lengths[slot], cache.policy.checkpoint_rows
+        spaced = [
+            length - (length - start) % rows if length > start else length
+            for length in spaced_lengths(len(prompt), affordable)
+        ]
         # A preempted leader may have followers. The prompt's other choices start from the last of
         # these lengths, and so does a chat's next turn.
         wanted = [
-            *spaced_lengths(len(prompt), affordable),
+            *spaced,
             *prompt.branch_points,
             *(leader.length for leader in self._leaders.values() if leader.sequence is sequence),
             prompt.turn_start or len(prompt) - 1,
         ]
         cache.touch_checkpoints(slot, wanted)
         # Each checkpoint splits a batch and copies a state, so none follows close on another.
-        planned = [cache.lengths[slot]]
+        planned = [start]
         for length in sorted({*wanted, prefix.common}):
             if image_slice := prompt.next_slice(length):
                 length = min(length, image_slice.start)
-            if length - planned[-1] >= _WORTH_SHARING:
+            if length - planned[-1] >= max(_WORTH_SHARING, cache.worth_copying):
                 planned.append(length)
         return set(planned[1:])

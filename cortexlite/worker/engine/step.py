@@ -16,7 +16,7 @@ from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
-from cortexlite.worker.llama.context import MAX_OUTPUTS, CacheFull, Context, Floats, Run
+from cortexlite.worker.llama.context import CacheFull, Context, Floats, Run
 
 _MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
@@ -38,7 +38,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         self._context = context
-        self._cache = KVCache(context, policy, checkpoint_store)
+        self._cache = KVCache(context, policy, checkpoint_store, step_budget.worth_copying)
         self._scheduler = Scheduler(self._cache)
         self._step_budget = step_budget
         cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost
@@ -86,6 +86,7 @@ class Engine:
         self._prefill_image()
         for sequence in list(self._scheduler.running):
             if sequence.status is SequenceStatus.DECODING and not sequence.begun:
+                self._context.wait()  # so that the prefill's time includes a card's work
                 with self._guard(sequence):
                     sequence.begin()
         if sequences := self._scheduler.plan_decode():
@@ -118,7 +119,7 @@ class Engine:
     def _prefill(self, chunks: list[tuple[Sequence, int]]) -> int:
         """Decode one batch of prompt tokens, and return how many it held."""
         runs: dict[Sequence, Run] = {}
-        outputs_left = MAX_OUTPUTS
+        outputs_left = self._context.max_outputs
         for sequence, size in chunks:
             outputs = 0
             if sequence.scoring:  # it needs every token's logits, and a batch returns only so many
@@ -159,7 +160,7 @@ class Engine:
             runs.append(run := self._run(sequence, tokens + draft, 1 + len(draft)))
             # A recurrent state cannot drop a rejected draft, so it goes back to before the step.
             if draft and self._cache.policy.recurrent:
-                undo[run.slot] = self._cache.snapshot(run.slot)
+                undo[run.slot] = self._cache.undo_point(run.slot)
         logits = self._context.decode(runs)
         for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
             keys = sequence.keys_between(self._scheduler.computed(sequence), len(sequence))
@@ -175,7 +176,8 @@ class Engine:
             return []
         if self._cache.policy.recurrent and self._scheduler.computed(sequence) < len(sequence) - 1:
             return []  # it went back after a rejected draft, and catches up first
-        share = min(self._scheduler.spare_cells(), MAX_OUTPUTS - batch_size) // batch_size
+        rows = min(self._step_budget.draft_rows, self._context.max_outputs)
+        share = min(self._scheduler.spare_cells(), rows - batch_size) // batch_size
         return self._speculator.draft(sequence, batch_size, min(share, sequence.tokens_left - 1))
 
     def _advance(

@@ -2,41 +2,60 @@
 
 from dataclasses import dataclass
 
+from cortexlite.ipc.loading import Prices, Profile
+from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROWS
+
+_CHUNK_SECONDS = 1.0  # for which a lone prompt keeps new requests and cancellations waiting
+_SHARED_CHUNK_SECONDS = 0.1  # the gap that a prompt makes in another's stream
+_SHORTEST_SHARED_CHUNK = 64
+
 
 @dataclass(frozen=True)
 class StepCost:
     """What a decode step costs, where a step of one row costs 1.
 
-    These are constants and not timings: with llama.cpp's kernels a draft moves the logits' last
-    bits, so a seeded request must draft the same way each time.
+    With llama.cpp's kernels a draft moves the logits' last bits, so a seeded request must draft
+    the same way each time. So these are constants on a CPU, and timed only once on a card.
     """
 
     batching: float  # paid once, by any step of two rows or more
     row: float
+    undo: float = 0.15  # to save a recurrent state
 
     def of(self, rows: int) -> float:
         return 1 if rows == 1 else 1 + self.batching + self.row * (rows - 1)
 
     def with_undo(self) -> "StepCost":
         """The same, where a state is saved first, and a rejection decodes the kept rows again."""
-        return StepCost(self.batching + 0.15, 1.5 * self.row)
+        return StepCost(self.batching + self.undo, 1.5 * self.row)
 
 
 @dataclass(frozen=True)
 class StepBudget:
     chunk: int  # prompt tokens in one step
     shared_chunk: int  # for each job with a prompt to prefill, while another is streaming
-    pack: int  # tokens to embed in one step
     cost: StepCost
-    draft_overhead: float = 0.03  # of a draft model's step, beyond its share of the weights
+    draft_rows: int = MAX_OUTPUTS  # drafts fill a batch no further
+    worth_copying: int = 0  # fewer tokens than these are computed again sooner than they are saved
 
 
-OUR_CPU = StepBudget(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.15, row=0.21))
-LLAMA_CPU = StepBudget(chunk=256, shared_chunk=64, pack=256, cost=StepCost(batching=0.6, row=0.3))
-GPU = StepBudget(
-    chunk=2048,
-    shared_chunk=512,
-    pack=2048,
-    cost=StepCost(batching=0.2, row=0.05),
-    draft_overhead=0.2,
-)
+OUR_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.15, row=0.21))
+LLAMA_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.6, row=0.3))
+
+
+def on_cards(prices: Prices, profile: Profile) -> StepBudget:
+    row = max(prices.eight_rows - prices.two_rows, 0) / 6 / prices.one_row
+    batching = max(prices.two_rows / prices.one_row - 1 - row, 0)
+    # Whole micro-batches, since a smaller one would upload any weights in host memory just as well.
+    batches = int(_CHUNK_SECONDS / prices.prefill_token / profile.micro_batch)
+    chunk = min(max(batches, 1) * profile.micro_batch, BATCH_ROWS)
+    shared = max(int(_SHARED_CHUNK_SECONDS / prices.prefill_token), _SHORTEST_SHARED_CHUNK)
+    if profile.streams_weights:
+        shared = max(shared, profile.micro_batch // 2)
+    return StepBudget(
+        chunk=chunk,
+        shared_chunk=min(shared, chunk),
+        cost=StepCost(batching, row, undo=prices.undo / prices.one_row),
+        worth_copying=min(int(2 * prices.checkpoint / prices.prefill_token), BATCH_ROWS),
+        draft_rows=OFFLOAD_ROWS - 1 if profile.streams_weights else MAX_OUTPUTS,
+    )

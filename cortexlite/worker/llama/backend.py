@@ -1,8 +1,8 @@
-"""The llama.cpp library itself: its log and its devices."""
+"""The llama.cpp library itself: its log, and raw calls into ggml."""
 
 import ctypes
 import os
-import sys
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +11,8 @@ from typing import Any
 
 import llama_cpp
 
-from cortexlite.ipc.loading import Device
-
 _WARNING, _ERROR = 3, 4  # ggml_log_level
-_CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2  # ggml_backend_dev_type
+_CPU = 0  # ggml_backend_dev_type
 
 recent_warnings: deque[str] = deque(maxlen=50)
 """llama.cpp's latest warnings and errors. A failed call gives its reason nowhere else."""
@@ -44,31 +42,15 @@ log_callback = llama_cpp.llama_log_callback(_record)
 llama_cpp.llama_log_set(log_callback, ctypes.c_void_p(0))
 
 
+def _explain_abort(message: bytes) -> None:
+    """The server shows the last line of stderr. A GPU backend gives its reason only in the log."""
+    said = re.sub(r"^\S+:\d+: ", "", message.decode(errors="replace"))
+    earlier = [line for line in recent_warnings if "error" in line.lower()][-2:]
+    os.write(2, f"{' '.join(' '.join([said, *earlier]).split())}\n".encode())
+
+
 def features() -> str:
     return str(llama_cpp.llama_print_system_info().decode().strip(" |"))
-
-
-def gpus() -> list[Device]:
-    if not llama_cpp.llama_supports_gpu_offload():
-        return []
-    found = []
-    for index in range(ggml("backend_dev_count", result=ctypes.c_size_t)):
-        handle = ctypes.c_void_p(ggml("backend_dev_get", ctypes.c_size_t(index)))
-        kind = ggml("backend_dev_type", handle, result=ctypes.c_int)
-        if kind in (_GPU, _INTEGRATED_GPU):
-            free, total = ctypes.c_size_t(), ctypes.c_size_t()
-            ggml("backend_dev_memory", handle, ctypes.byref(free), ctypes.byref(total))
-            found.append(
-                Device(
-                    name=_text("backend_dev_name", handle),
-                    description=_text("backend_dev_description", handle).strip(),
-                    free=free.value,
-                    total=total.value,
-                    own_memory=kind == _GPU and sys.platform != "darwin",
-                    integrated=kind == _INTEGRATED_GPU,
-                )
-            )
-    return found
 
 
 def cpu_device() -> ctypes.c_void_p:
@@ -77,7 +59,7 @@ def cpu_device() -> ctypes.c_void_p:
 
 def versions() -> tuple[str, str]:
     """The binding's version, and the commit of the llama.cpp that it has loaded."""
-    return llama_cpp.__version__, _text("commit")
+    return llama_cpp.__version__, ggml_text("commit")
 
 
 def ggml(name: str, *arguments: Any, result: Any = ctypes.c_void_p) -> Any:
@@ -85,7 +67,7 @@ def ggml(name: str, *arguments: Any, result: Any = ctypes.c_void_p) -> Any:
     return _function(f"ggml_{name}", result)(*arguments)
 
 
-def _text(name: str, *arguments: Any) -> str:
+def ggml_text(name: str, *arguments: Any) -> str:
     return str(ggml(name, *arguments, result=ctypes.c_char_p).decode())
 
 
@@ -105,7 +87,8 @@ def _library(name: str) -> Any:
     return binding.load_shared_library(name, binding._base_path)
 
 
-# A portable build has a CPU library for each kind of processor, and this loads the best.
-if not ggml("backend_reg_count", result=ctypes.c_size_t):
+_abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_explain_abort)
+ggml("set_abort_callback", _abort_callback)
+if not cpu_device():  # a portable build has a module for each kind of processor and of card
     ggml("backend_load_all_from_path", os.fsencode(llama_cpp.llama_cpp._base_path))
 llama_cpp.llama_backend_init()

@@ -1,7 +1,6 @@
 """A llama.cpp context: one batch in, logits or pooled vectors out, and the KV cache's edits."""
 
 import ctypes
-import re
 import struct
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
-from cortexlite.worker.llama.backend import capture_log, recent_warnings
+from cortexlite.worker.llama.backend import recent_warnings
 from cortexlite.worker.llama.model import LlamaModel, explain_failure
 
 Floats = NDArray[np.float32]
@@ -22,11 +21,13 @@ State = NDArray[np.uint8]
 
 # A saved state is the size of the `CellPositions` table, that table, and then llama.cpp's state.
 _TABLE_SIZE = struct.Struct("<Q")
+_INTS = ctypes.POINTER(ctypes.c_int32)
 _ANY = -1  # llama.cpp's open end, in a range of positions
 _NO_KV_SLOT = 1  # llama_decode's status when the cache has no room
 
 BATCH_ROWS = 2048  # n_batch
-MICRO_BATCH_ROWS = 512  # n_ubatch
+MICRO_BATCH_ROWS = 512  # n_ubatch, unless the profile has a larger one
+OFFLOAD_ROWS = 32  # from this many, a batch uploads the weights in host memory to a card
 MAX_OUTPUTS = 128
 """Rows of logits in one batch. Each costs four bytes for every token of the vocabulary."""
 
@@ -63,11 +64,13 @@ class CacheFull(Exception):
     """llama.cpp found no cells for a batch, and has changed nothing."""
 
 
-class ContextMemory(NamedTuple):
-    """A context's memory, in bytes."""
-
-    cache: int  # the KV cache, and any recurrent states
-    compute: int
+class ContextShape(NamedTuple):
+    cells: int
+    slots: int
+    micro_batch: int = MICRO_BATCH_ROWS
+    outputs: int = MAX_OUTPUTS
+    force_flash_attention: bool = False  # else llama.cpp decides, by a probe
+    op_offload: bool = True  # whether large batches take weights in host memory to a card
 
 
 class CellPositions(Protocol):
@@ -78,32 +81,28 @@ class CellPositions(Protocol):
     def adopt(self, table: bytes) -> None: ...
 
 
-def measure(dry_run: LlamaModel, load: Load, cells: int, slots: int) -> ContextMemory:
-    """Read a context's sizes from llama.cpp's log, since its C API does not give them."""
-    with capture_log() as log:
-        llama_cpp.llama_free(_open(dry_run, load, cells, slots))
-
-    def total(pattern: str) -> int:
-        found = (re.search(pattern + r" size = +([\d.]+) MiB", line) for line in log)
-        return round(2**20 * sum(float(size[1]) for size in found if size))
-
-    return ContextMemory(cache=total("[:,]"), compute=total("compute buffer"))
-
-
 class Context:
     def __init__(self, model: LlamaModel, load: Load, slots: int) -> None:
         self._max_length = min(load.context, model.trained_context or load.context)
         self.cells = max(self._max_length, load.cells)
         self.slots = slots
+        self.vocabulary_size = model.vocabulary.size
         self._model = model
-        self._handle = _open(model, load, self.cells, slots)
+        shape = ContextShape(self.cells, slots)
+        if plan := load.profile:
+            batches = plan.micro_batch, plan.outputs, plan.force_flash_attention
+            shape = ContextShape(self.cells, slots, *batches)
+        self.max_outputs = shape.outputs
+        self._handle = open_context(model, load, shape)
         if load.task != "generation" and llama_cpp.llama_pooling_type(self._handle) <= 0:
             raise ModelFailure(
                 f"{model.path} does not say how to pool its tokens into one vector. "
                 "Use a GGUF file that has a pooling_type."
             )
         # Only flash attention skips other sequences' cells. llama.cpp warns if it turns that off.
-        self.skips_idle_cells = not any(
+        # Even with it, CUDA converts every cell of a quantised cache for a batch.
+        converts = bool(model.placement.cards) and load.kv_type != "f16"
+        self.skips_idle_cells = not converts and not any(
             "not supported, set to disabled" in line for line in recent_warnings
         )
         self.places: CellPositions | None = None  # the owner sets it, if our kernels run
@@ -118,10 +117,10 @@ class Context:
     def decode(self, runs: Sequence[Run]) -> Floats:
         """Decode the runs. The logits, a row for each output, are valid until the next call."""
         outputs = sum(run.outputs for run in runs)
-        if outputs > MAX_OUTPUTS:
+        if outputs > self.max_outputs:
             raise ValueError(f"{outputs} outputs in one batch")
         self._process(runs, None)
-        shape = (outputs, self._model.vocabulary.size)
+        shape = (outputs, self.vocabulary_size)
         if not outputs:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape)
@@ -134,6 +133,10 @@ class Context:
             self._process([run], rows.embeddings, positions)
         finally:
             llama_cpp.llama_set_causal_attn(self._handle, True)
+
+    def wait(self) -> None:
+        """A card works in the background, and only a batch with outputs waits for it."""
+        llama_cpp.llama_synchronize(self._handle)
 
     def use(self, adapter: Adapter | None) -> None:
         """Apply this adapter, or none, to all that is decoded from now on."""
@@ -168,12 +171,16 @@ class Context:
         else:
             llama_cpp.llama_memory_seq_cp(self._memory, source, target, _ANY, _ANY)
 
-    def save(self, slot: int, *, partial: bool, limit: int = sys.maxsize) -> State | None:
+    def save(
+        self, slot: int, *, partial: bool, on_card: bool = False, limit: int = sys.maxsize
+    ) -> State | None:
         """A slot's state, or None if it is over `limit` bytes or llama.cpp fails.
 
         A partial state has only what cannot be truncated: a recurrent state or a sliding window.
+        With `on_card` its tensors stay on the cards, until the slot is next saved that way.
         """
-        size = llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, partial)
+        flags = _state_flags(partial=partial, on_card=on_card)
+        size = llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags)
         if size > limit:
             return None
         has_cells = self._model.window or not partial
@@ -182,16 +189,20 @@ class Context:
         state = np.empty(start + size, np.uint8)
         state[:start] = np.frombuffer(_TABLE_SIZE.pack(len(table)) + table, np.uint8)
         data = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
-        written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, size, slot, partial)
+        written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, size, slot, flags)
         return state if written == size else None
 
-    def restore(self, slot: int, state: State, *, partial: bool) -> bool:
+    def restore(self, slot: int, state: State, *, partial: bool, on_card: bool = False) -> bool:
         """Load a saved state. False if there was no room: the caller must then empty the slot."""
         (table_size,) = _TABLE_SIZE.unpack_from(state.data)
         start = _TABLE_SIZE.size + table_size
         data = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         read = llama_cpp.llama_state_seq_set_data_ext(
-            self._handle, data, len(state) - start, slot, partial
+            self._handle,
+            data,
+            len(state) - start,
+            slot,
+            _state_flags(partial=partial, on_card=on_card),
         )
         if self.places and table_size:
             self.places.adopt(state[_TABLE_SIZE.size : start].tobytes())
@@ -224,25 +235,33 @@ class Context:
             raise ModelFailure(f"llama.cpp failed to decode a batch: {reason}")
 
 
-def _open(model: LlamaModel, load: Load, cells: int, slots: int) -> llama_cpp.llama_context_p:
+def _state_flags(*, partial: bool, on_card: bool) -> int:
+    flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+    return flags | llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE if on_card else flags
+
+
+def open_context(model: LlamaModel, load: Load, shape: ContextShape) -> llama_cpp.llama_context_p:
     recent_warnings.clear()
-    if handle := llama_cpp.llama_init_from_model(model.handle, _params(load, cells, slots)):
+    if handle := llama_cpp.llama_init_from_model(model.handle, _params(load, shape)):
         return cast("llama_cpp.llama_context_p", handle)
     raise explain_failure(model.path)
 
 
-def _params(load: Load, cells: int, slots: int) -> llama_cpp.llama_context_params:
+def _params(load: Load, shape: ContextShape) -> llama_cpp.llama_context_params:
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-    params.n_seq_max = slots
+    params.n_seq_max = shape.slots
+    params.op_offload = shape.op_offload
+    if shape.force_flash_attention:
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     params.n_threads = params.n_threads_batch = load.threads
     params.kv_unified = True
     params.swa_full = False  # sliding layers hold a window for each slot, plus a micro-batch
     params.no_perf = True
     # llama.cpp clips the batch to the context, and aborts if the outputs then outnumber it.
-    params.n_ctx = max(cells, 256)
+    params.n_ctx = max(shape.cells, 256)
     if load.task == "generation":
-        params.n_batch, params.n_ubatch = BATCH_ROWS, MICRO_BATCH_ROWS
-        params.n_outputs_max = MAX_OUTPUTS
+        params.n_batch, params.n_ubatch = BATCH_ROWS, shape.micro_batch
+        params.n_outputs_max = shape.outputs
         params.type_k = params.type_v = _KV_TYPES[load.kv_type]
     else:
         params.embeddings = True
@@ -266,26 +285,36 @@ class _Batch:
         self._slot_pointers = np.zeros(capacity, np.uintp)
         self._ones = np.ones(capacity, np.int32)  # each token is in one sequence
         self._slot_ids = np.arange(slots, dtype=np.int32)
+        self._slot_addresses = [self._slot_ids[slot:].ctypes.data for slot in range(slots)]
+        self._of_tokens = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(_INTS),
+            pos=self._positions.ctypes.data_as(_INTS),
+            n_seq_id=self._ones.ctypes.data_as(_INTS),
+            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(_INTS)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
 
     def fill(
         self, runs: Sequence[Run], rows: Floats | None, positions: NDArray[np.int32] | None
     ) -> llama_cpp.llama_batch:
         """If given, `rows` replaces the runs' tokens, and `positions` replaces their positions."""
-        end, first_slot = 0, self._slot_ids.ctypes.data
-        for slot, position, tokens, outputs in runs:
-            start, end = end, end + len(tokens)
-            self._tokens[start:end] = tokens
-            self._positions[start:end] = np.arange(position, position + len(tokens))
-            self._slot_pointers[start:end] = first_slot + slot * self._slot_ids.itemsize
-            self._outputs[start:end] = 0
-            self._outputs[end - outputs : end] = 1
-        ints = ctypes.POINTER(ctypes.c_int32)
-        return llama_cpp.llama_batch(
-            n_tokens=end,
-            token=self._tokens.ctypes.data_as(ints) if rows is None else None,
-            embd=None if rows is None else rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
-            pos=(self._positions if positions is None else positions).ctypes.data_as(ints),
-            n_seq_id=self._ones.ctypes.data_as(ints),
-            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(ints)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
+        tokens: list[int] = []
+        own_positions: list[int] = []
+        slots: list[int] = []
+        wanted: list[bool] = []
+        for run in runs:
+            count = len(run.tokens)
+            tokens += run.tokens
+            own_positions += range(run.position, run.position + count)
+            slots += [self._slot_addresses[run.slot]] * count
+            wanted += [False] * (count - run.outputs) + [True] * run.outputs
+        end = len(tokens)
+        self._tokens[:end], self._positions[:end] = tokens, own_positions
+        self._slot_pointers[:end], self._outputs[:end] = slots, wanted
+        batch: Any = llama_cpp.llama_batch.from_buffer_copy(self._of_tokens)
+        batch.n_tokens = end
+        if rows is not None:
+            batch.token, batch.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        if positions is not None:
+            batch.pos = positions.ctypes.data_as(_INTS)
+        return cast("llama_cpp.llama_batch", batch)

@@ -4,13 +4,17 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 
+from cortexlite.ipc.devices import OUT_OF_MEMORY, Placement
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, NoSpace
+from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import ggml, recent_warnings
 from cortexlite.worker.llama.vocabulary import Vocabulary
+
+ON_THE_CPU = Placement()
 
 
 class _BufferOverride(ctypes.Structure):
@@ -23,27 +27,19 @@ class LlamaModel:
     def __init__(
         self,
         path: str,
-        gpu_layers: int = 0,
+        placement: Placement = ON_THE_CPU,
         *,
-        cpu_experts: Sequence[int] = (),
         repack: bool = True,
         vocabulary_only: bool = False,
         dry_run: bool = False,
     ) -> None:
         """A `dry_run` model is for measuring: it and its contexts take no memory."""
         params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = gpu_layers
+        self._place(params, placement)
         params.use_extra_bufts = repack
         params.vocab_only = vocabulary_only
         if dry_run:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
-        if cpu_experts:
-            names = rf"blk\.({'|'.join(map(str, cpu_experts))})\.ffn_.*exps".encode()
-            # As --override-tensor does. The array's second entry stays null, and ends it.
-            self._overrides = (_BufferOverride * 2)(
-                _BufferOverride(names, ggml("backend_cpu_buffer_type"))
-            )
-            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         recent_warnings.clear()
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
@@ -51,6 +47,7 @@ class LlamaModel:
         vocabulary = llama_cpp.llama_model_get_vocab(handle)
         assert vocabulary is not None
         self.path = path
+        self.placement = placement
         self.lock = threading.Lock()  # held while a batch decodes or an adapter loads
         self.handle = handle
         self.vocabulary = Vocabulary(vocabulary)
@@ -63,6 +60,27 @@ class LlamaModel:
         self.autoregressive = not (
             llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle)
         )
+
+    def _place(self, params: Any, placement: Placement) -> None:
+        """The arrays are kept, since the model goes on pointing at them."""
+        # Even an empty list is given. Without one, large batches would go to any GPU.
+        self._devices = devices.handles([name for name, _ in placement.cards])
+        self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(
+            *(count for _, count in placement.cards)
+        )
+        params.devices = ctypes.addressof(self._devices)
+        params.tensor_split = self._split
+        params.n_gpu_layers = placement.layers
+        if placement.host_tensors:
+            names = rf"^({'|'.join(map(re.escape, placement.host_tensors))})\.".encode()
+            # As --override-tensor does. The array's second entry stays null, and ends it.
+            self._overrides = (_BufferOverride * 2)(
+                _BufferOverride(names, ggml("backend_cpu_buffer_type"))
+            )
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
+
+    def dry_run_on(self, placement: Placement) -> "LlamaModel":
+        return LlamaModel(self.path, placement, repack=False, dry_run=True)
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
@@ -87,10 +105,11 @@ def explain_failure(path: str) -> CortexliteError:
         )
     if "not within the file bounds" in log:
         return ModelFailure(f"{path} is cut short. Download it again.")
-    if re.search("failed to allocate|unable to allocate|out of memory|bad_alloc|mmap failed", log):
+    if OUT_OF_MEMORY.search(log):
         return NoSpace(
             f"There is not enough memory to load {path}. "
-            "Lower --context or --gpu-layers, or choose a smaller quantisation."
+            "Lower --context or --gpu-layers, or choose a smaller quantisation.",
+            code="out_of_memory",
         )
     reason = next(
         (" ".join(line.split()) for line in recent_warnings if "error" in line or "failed" in line),

@@ -13,6 +13,7 @@ import llama_cpp
 import numpy as np
 
 from cortexlite.ipc.errors import ModelFailure
+from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import log_callback, recent_warnings
 from cortexlite.worker.llama.context import BATCH_ROWS, MICRO_BATCH_ROWS, ImageRows
 from cortexlite.worker.llama.model import LlamaModel
@@ -28,7 +29,7 @@ class Extent(NamedTuple):
 
 
 class Projector:
-    def __init__(self, path: str, model: LlamaModel, threads: int, *, gpu: bool) -> None:
+    def __init__(self, path: str, model: LlamaModel, threads: int) -> None:
         try:
             from llama_cpp import mtmd_cpp
         except (OSError, RuntimeError):
@@ -39,7 +40,9 @@ class Projector:
         self._mtmd = mtmd = cast(Any, mtmd_cpp)
         mtmd.mtmd_log_set(log_callback, None)
         params = mtmd.mtmd_context_params_default()
-        params.use_gpu, params.n_threads, params.print_timings = gpu, threads, False
+        params.n_threads, params.print_timings = threads, False
+        card = model.placement.companions
+        params.use_gpu, params.device = bool(card), devices.handle(card) if card else None
         recent_warnings.clear()
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not self._handle:

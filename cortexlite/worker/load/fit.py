@@ -1,110 +1,110 @@
-"""Chooses a model's context, slots and devices. It is given the sizes, and loads nothing."""
+"""Chooses a model's context, slots and cards. It is given the sizes, and loads nothing.
 
+docs/gpus.md has the order in which things give way. `arrange.py` proposes each placement, and a dry
+run then confirms it, since only llama.cpp knows the size of a card's compute buffer.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
+from typing import NamedTuple
 
-from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
-from cortexlite.ipc.loading import Device, Load, Profile
-from cortexlite.worker.llama.context import MICRO_BATCH_ROWS, ContextMemory
+from msgspec.structs import replace
 
-_MAX_SLOTS = 64
+from cortexlite.ipc.devices import CardUse, Device, Placement
+from cortexlite.ipc.errors import NoSpace, format_size
+from cortexlite.ipc.loading import Layer, Load, Profile
+from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROWS, ContextShape
+from cortexlite.worker.llama.dry_run import ContextMemory
+from cortexlite.worker.llama.model import ON_THE_CPU
+from cortexlite.worker.load import wording
+from cortexlite.worker.load.arrange import Arrangement, Room, Spill
+from cortexlite.worker.load.cards import free_for, rooms
+
+_MOST_SLOTS = 64
+_FEWEST_SLOTS_FOR_GPU = 4  # slots give way to layers down to this many
+_NEGLIGIBLE_STATES = 2**24  # or until their states take no more than these bytes
 # All slots' recurrent states or sliding windows may take this, or an eighth of the weights if more.
 _STATES_BYTES = 2**29
+_SPARE_FOR_STATES = 0.25  # or this share of what is left of a card that holds the whole model
 _SMALLEST_CONTEXT = 2048  # a context shrinks no further to fit the memory budget
 _SMALLEST_FOR_GPU = 4096  # nor below this to fit the GPU: layers go to the CPU instead
-_GPU_RESERVE = 2**30  # on each GPU, for its driver and the display
+_WORTH_LARGER_BATCHES = 2**26  # bytes of weights in host memory
+_BORROWED_FOR_BATCHES = 2**28  # from each card's reserve, so that larger batches cost no weights
+_FEWEST_OUTPUTS = 8
 _PROCESS_BYTES = 70 * 10**6  # the worker itself
 
 
-def usable(devices: list[Device]) -> list[Device]:
-    """The GPUs that llama.cpp will use. It takes an integrated one only if there is no other."""
-    return [device for device in devices if not device.integrated] or devices
+class _Plan(NamedTuple):
+    context: int
+    shape: ContextShape
+    placement: Placement
+    memory: ContextMemory
+    cards: list[CardUse]
 
 
 class Fit:
     def __init__(
         self,
         load: Load,
-        devices: list[Device],
-        measure: Callable[[int, int], ContextMemory],  # given cells and slots
+        cards: list[Device],
+        measure: Callable[[Placement, ContextShape], ContextMemory],
         *,
         recurrent: bool,
         window: int,
         companion_bytes: int = 0,
     ) -> None:
-        """`companion_bytes` is for a projector and a draft model. They go on any GPU in use."""
-        self._companion_bytes = companion_bytes
+        """`companion_bytes` is for a projector and a draft model."""
         self._load = load
-        self._measure = cache(measure)
+        self._cards = {card.name: card for card in cards}
+        self._rooms = rooms(load, cards)
+        self._measure = measure
         self._recurrent = recurrent
         self._window = window
-        self._gpus = usable(devices)
-        self._gpu_free = sum(max(0, gpu.free - _GPU_RESERVE) for gpu in self._gpus)
-        vram = sum(gpu.total for gpu in self._gpus if gpu.own_memory)
-        self._budget = load.budget + vram if load.budget_adds_gpus else load.budget
-        self._layers = len(load.sizes.layers) + 1  # llama.cpp counts the output too
+        self._companion_bytes = companion_bytes
+        self._layers = [*load.sizes.layers, Layer(load.sizes.output)]
+        self._asked_layers = load.gpu_layers and min(load.gpu_layers, len(self._layers))
+        self._generates = load.task == "generation"
 
     def profile(self) -> Profile:
         load = self._load
-        if load.gpu_layers and not self._gpus:
-            raise InvalidInput(
-                f"{load.gpu_layers} GPU layers were asked for, but this build of llama.cpp sees no "
-                "GPU. For NVIDIA, install the driver and rebuild: CMAKE_ARGS=-DGGML_CUDA=on pip "
-                "install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38",
-                "ngl",
-            )
-        context = self._affordable_context()
-        shrunk = f"The context is {context}, to fit the memory budget. "
-        note = shrunk if context < load.context else ""
-        if load.gpu_layers is not None:
-            layers = min(load.gpu_layers, self._layers)
-            return self._profile(context, layers, [], note + "The GPU's layers were asked for.")
-        if not self._gpus:
-            return self._profile(context, 0, [], note + "There is no GPU.")
-        return self._all_layers_on_gpu(context, note) or self._some_layers_on_gpu(context)
-
-    def _all_layers_on_gpu(self, context: int, note: str) -> Profile | None:
-        """To make them fit, experts move to the CPU first, and then the context shrinks."""
-        for shorter in self._halved(context, _SMALLEST_FOR_GPU):
-            why = f"The context is {shorter}, to fit the GPU. " if shorter < context else note
-            for experts in self._cpu_expert_choices():
-                if self._gpu_memory(shorter, self._layers, experts) <= self._gpu_free:
-                    if experts:
-                        why += f"The experts of {len(experts)} layers stay on the CPU. "
-                    return self._profile(
-                        shorter, self._layers, experts, why + "Every layer fits the GPU."
-                    )
-        return None
-
-    def _some_layers_on_gpu(self, context: int) -> Profile:
-        """As many layers as fit, with the shortest context and all experts on the CPU."""
-        shortest = min(self._halved(context, _SMALLEST_FOR_GPU))
-        experts = max(self._cpu_expert_choices(), key=len)
-        fitting = (
-            count
-            for count in range(self._layers)
-            if self._gpu_memory(shortest, count, experts) <= self._gpu_free
-        )
-        layers = max(fitting, default=0)
-        why = (
-            f"With a context of {shortest}, the GPU has room for {layers} of {self._layers} layers."
-        )
-        if not layers:
-            return self._profile(context, 0, [], why)
-        return self._profile(shortest, layers, experts, why)
-
-    def _affordable_context(self) -> int:
-        for context in self._halved(self._load.context, _SMALLEST_CONTEXT):
-            if (needed := self._total_memory(context)) <= self._budget:
-                return context
+        for context in self._halved(load.context, _SMALLEST_CONTEXT):
+            plan = self._on_cards(context) if self._cards else None
+            profile = self._profile(plan or self._on_cpu(context), context)
+            if profile.charged <= load.budget:
+                return profile
+        beside = " beside the GPU's" if profile.charged < profile.memory else ""
         raise NoSpace(
-            f"{self._load.name} needs about {format_size(needed)} of memory "
-            f"({format_size(self._load.sizes.total)} of weights, and a context of {context}), "
-            f"and the budget is {format_size(self._budget)}. "
+            f"{load.name} needs about {format_size(profile.charged)} of memory{beside} "
+            f"({format_size(load.sizes.total)} of weights, and a context of {context}), "
+            f"and the budget is {format_size(load.budget)}. "
             "Lower --context, choose a smaller quantisation, or raise --memory.",
             "model",
             "insufficient_memory",
         )
+
+    # The search.
+
+    def _on_cpu(self, context: int) -> _Plan:
+        shape = self._shape(context, self._usual_slots(context))
+        return _Plan(context, shape, ON_THE_CPU, self._measure(ON_THE_CPU, shape), [])
+
+    def _on_cards(self, longest: int) -> _Plan | None:
+        usual = self._shape(longest, self._usual_slots(longest))
+        if self._asked_layers:  # who asks for layers may fill the cards to the brim
+            brim = {name: free_for(self._load, card) for name, card in self._cards.items()}
+            if plan := self._place(longest, usual, Spill.NOTHING, brim):
+                return plan
+        for context in self._halved(longest, _SMALLEST_FOR_GPU):
+            for shape in self._shapes(context):
+                for some in self._fewest_cards_first():
+                    if plan := self._place(context, shape, Spill.NOTHING, some):
+                        return plan
+            if plan := self._place(context, shape, Spill.EXPERTS, self._rooms):
+                return plan
+        if self._asked_layers:  # a driver may page to host memory, so let llama.cpp try
+            boundless = {name: 2**20 * max(card.total, 1) for name, card in self._cards.items()}
+            return self._place(longest, usual, Spill.NOTHING, boundless)
+        return self._place(context, shape, Spill.LAYERS, self._rooms)
 
     def _halved(self, context: int, smallest: int) -> Iterator[int]:
         """The contexts to try, longest first. One that was asked for does not shrink."""
@@ -112,66 +112,185 @@ class Fit:
         while context > smallest and not self._load.fixed_context:
             yield (context := max(context // 2, smallest))
 
-    def _cpu_expert_choices(self) -> Iterator[list[int]]:
-        """Lists of the layers whose experts stay on the CPU, from none to all.
+    def _fewest_cards_first(self) -> Iterator[dict[str, int]]:
+        """A token passes through each card in turn, so a model decodes fastest on the fewest."""
+        if not self._load.devices and not self._load.tensor_split:
+            own = [name for name in self._rooms if not self._cards[name].lender]
+            for count in range(1, min(len(own) + 1, len(self._rooms))):
+                yield {name: self._rooms[name] for name in own[:count]}
+        yield self._rooms
 
-        Each list is spread evenly, so that several GPUs which share the layers all gain room.
-        """
-        moe = [layer for layer, size in enumerate(self._load.sizes.experts) if size]
-        for count in range(len(moe) + 1):
-            yield [moe[step * len(moe) // count] for step in range(count)]
+    def _place(
+        self, context: int, shape: ContextShape, spill: Spill, rooms: dict[str, int]
+    ) -> _Plan | None:
+        """Propose, and correct the proposal by each dry run that finds a card too full."""
+        load, every = self._load, len(self._layers)
+        host_layers = spill is Spill.LAYERS or (self._asked_layers or every) < every
+        if host_layers and self._generates and not load.slots:
+            # With more, llama.cpp's probe turns off the attention that skips other slots' cells.
+            shape = shape._replace(slots=min(shape.slots, OFFLOAD_ROWS - 1))
+        cache = self._measure(ON_THE_CPU, shape).cache_by_layer
+        kept = every if load.cpu_experts == "all" else load.cpu_experts
+        arrangement = Arrangement(self._layers, [cache[n] for n in range(every)], kept)
+        compute: Counter[str] = Counter()
+        output_compute = 0
+        while True:
+            offered = []
+            for name in filter(rooms.__contains__, self._cards):
+                room = rooms[name]
+                for_output = max(compute[name], output_compute) + self._companions_on(name, room)
+                offered.append(Room(name, room - compute[name], room - for_output))
+            placement = arrangement.best(offered, spill, self._asked_layers, load.tensor_split)
+            if placement is None:
+                return None
+            *others, last = (name for name, _ in placement.cards)
+            if self._companions_on(last, rooms[last]):
+                placement = replace(placement, companions=last)
+            plan = self._dry_run(context, shape, placement, arrangement)
+            if all(card.memory <= rooms[card.device] for card in plan.cards):
+                return self._with_larger_batches(plan, arrangement)
+            measured = plan.memory.compute_by_card
+            compute |= Counter({name: measured[name] for name in others})  # the larger of each
+            output_compute = max(output_compute, measured[last])
 
-    def _cells(self, context: int) -> int:
-        return max(context, self._load.cells)
+    def _with_larger_batches(self, plan: _Plan, arrangement: Arrangement) -> _Plan:
+        """Each micro-batch uploads the weights in host memory, so prompts gain from fewer."""
+        on_host = sum(layer.size for layer in self._layers) - sum(c.weights for c in plan.cards)
+        uploads = any(not self._cards[card.device].lender for card in plan.cards)
+        if not self._generates or not uploads or on_host < _WORTH_LARGER_BATCHES:
+            return plan
+        borrowed = _BORROWED_FOR_BATCHES if self._load.most_on_cards is None else 0
+        for rows in (BATCH_ROWS, BATCH_ROWS // 2):
+            shape = plan.shape._replace(micro_batch=rows)
+            larger = self._dry_run(plan.context, shape, plan.placement, arrangement)
+            growth = larger.memory.cache - plan.memory.cache  # a window spans a micro-batch too
+            if all(c.memory + growth <= self._rooms[c.device] + borrowed for c in larger.cards):
+                return larger
+        return plan
 
-    def _extra_slot_bytes(self, context: int, slots: int) -> int:
-        """What the slots after the first add to the cache: their states or sliding windows."""
-        cells = self._cells(context)
-        return self._measure(cells, slots).cache - self._measure(cells, 1).cache
+    def _companions_on(self, card: str, room: int) -> int:
+        """They lie beside the output, unless they would take half of that card."""
+        fits = not self._cards[card].lender and 2 * self._companion_bytes <= room
+        return self._companion_bytes if fits else 0
 
-    def _slots(self, context: int) -> int:
-        """As many as `_STATES_BYTES` allows, and at least two."""
-        slots, allowed = _MAX_SLOTS, max(_STATES_BYTES, self._load.sizes.total // 8)
-        generates = self._load.task == "generation"
-        while (
-            generates and slots > 2 and (states := self._extra_slot_bytes(context, slots)) > allowed
-        ):
-            slots = max(2, min(slots * allowed // states, slots * 3 // 4))
+    def _dry_run(
+        self, context: int, shape: ContextShape, placement: Placement, arrangement: Arrangement
+    ) -> _Plan:
+        if placement.layers < len(self._layers):
+            # llama.cpp's probe takes an attention that moves to a card for one that the CPU lacks.
+            probe = self._measure(placement, shape._replace(op_offload=False))
+            shape = shape._replace(force_flash_attention=probe.flash_attention)
+        memory = self._measure(placement, shape)
+        cards = []
+        for (name, layers), use in zip(placement.cards, arrangement.use(placement), strict=True):
+            weights, cache = use
+            taken = weights + cache + memory.compute_by_card[name]
+            if name == placement.companions:
+                taken += self._companion_bytes
+            cards.append(CardUse(name, self._cards[name].description, layers, weights, taken))
+        return _Plan(context, shape, placement, memory, cards)
+
+    # Slots.
+
+    def _shape(self, context: int, slots: int) -> ContextShape:
+        return ContextShape(max(context, self._load.cells), slots)
+
+    def _extra_slots(self, shape: ContextShape) -> Counter[int]:
+        """What the slots after the first add to each layer's cache: their states or windows."""
+        if not self._generates:
+            return Counter()
+        many, one = (self._measure(ON_THE_CPU, shape._replace(slots=n)) for n in (shape.slots, 1))
+        return many.cache_by_layer - one.cache_by_layer
+
+    def _slots_within(self, context: int, allowed: int, fewest: int) -> int:
+        if self._load.slots and self._generates:
+            return self._load.slots
+        slots = _MOST_SLOTS
+        while slots > fewest:
+            states = self._extra_slots(self._shape(context, slots)).total()
+            if states <= allowed:
+                break
+            slots = max(fewest, min(slots * allowed // states, slots * 3 // 4))
         return slots
 
-    def _context_memory(self, context: int) -> ContextMemory:
-        return self._measure(self._cells(context), self._slots(context))
+    def _usual_states(self) -> int:
+        return max(_STATES_BYTES, self._load.sizes.total // 8)
 
-    def _total_memory(self, context: int) -> int:
-        weights = self._load.sizes.total + self._companion_bytes
-        return weights + sum(self._context_memory(context)) + _PROCESS_BYTES
+    def _usual_slots(self, context: int) -> int:
+        return self._slots_within(context, self._usual_states(), fewest=2)
 
-    def _gpu_memory(self, context: int, layers: int, cpu_experts: list[int]) -> int:
-        """llama.cpp offloads the output first, and then the last layers."""
-        if not layers:
-            return 0
-        sizes, memory = self._load.sizes, self._context_memory(context)
-        offloaded = range(self._layers - layers, self._layers - 1)
-        weights = sizes.output + self._companion_bytes + sum(sizes.layers[n] for n in offloaded)
-        weights -= sum(sizes.experts[n] for n in cpu_experts if n in offloaded)
-        cache_share = len(offloaded) / max(len(sizes.layers), 1)
-        return weights + round(memory.cache * cache_share) + memory.compute
+    def _shapes(self, context: int) -> list[ContextShape]:
+        """For a card, roomiest first. Slots give way, and the rows of logits with them."""
+        usual = self._usual_slots(context)
+        spare = max(self._rooms.values()) - self._whole_bytes(context, usual)
+        copies = 2 if self._can_undo_on_card() else 1
+        allowed = max(self._usual_states(), int(spare * _SPARE_FOR_STATES / copies))
+        choices = [self._slots_within(context, allowed, fewest=usual)]
+        fewest = self._slots_within(context, _NEGLIGIBLE_STATES, min(usual, _FEWEST_SLOTS_FOR_GPU))
+        while choices[-1] > fewest:
+            choices.append(max(choices[-1] * 2 // 3, fewest))
+        shapes = [self._shape(context, choices[0])]
+        for slots in choices:
+            outputs = min(max(2 * slots, _FEWEST_OUTPUTS), MAX_OUTPUTS)
+            shapes.append(self._shape(context, slots)._replace(outputs=outputs))
+        return list(dict.fromkeys(shapes))
 
-    def _profile(self, context: int, layers: int, cpu_experts: list[int], reason: str) -> Profile:
-        cells, slots = self._cells(context), self._slots(context)
-        states = self._extra_slot_bytes(context, slots) if self._load.task == "generation" else 0
+    def _whole_bytes(self, context: int, slots: int) -> int:
+        """About what the cards would need to hold all of it."""
+        weights = sum(layer.size for layer in self._layers) + self._companion_bytes
+        return weights + self._measure(ON_THE_CPU, self._shape(context, slots)).total
+
+    def _can_undo_on_card(self) -> bool:
+        return self._recurrent and not self._window and self._load.speculate and self._generates
+
+    # The result.
+
+    def _with_undo_copies(self, plan: _Plan) -> list[CardUse] | None:
+        """The cards' use with a copy of each slot's state, if they hold every layer and those."""
+        if not self._can_undo_on_card() or plan.placement.layers < len(self._layers):
+            return None
+        per_slot = self._extra_slots(plan.shape._replace(slots=2))
+        cards, start = [], 0
+        for card in plan.cards:
+            states = sum(per_slot[layer] for layer in range(start, start + card.layers))
+            cards.append(replace(card, memory=card.memory + states * plan.shape.slots))
+            start += card.layers
+        return cards if all(card.memory <= self._rooms[card.device] for card in cards) else None
+
+    def _profile(self, plan: _Plan, affordable_context: int) -> Profile:
+        load, shape, placement = self._load, plan.shape, plan.placement
+        with_undo = self._with_undo_copies(plan)
+        cards = with_undo or plan.cards
+        copied_output = load.sizes.output if load.sizes.tied and cards else 0
+        memory = load.sizes.total + copied_output + self._companion_bytes + plan.memory.total
+        memory += _PROCESS_BYTES + sum(c.memory for c in cards) - sum(c.memory for c in plan.cards)
+        apart = sum(card.memory for card in cards if self._cards[card.device].own_memory)
+        measured_slots = max(shape.slots, 2)
+        states = self._extra_slots(shape._replace(slots=measured_slots)).total()
+        shortest = min(self._halved(load.context, _SMALLEST_FOR_GPU))
+        reason = wording.reason(load, placement, self._rooms, plan.context, affordable_context)
+        spilled = placement.layers < len(self._layers) or bool(placement.host_tensors)
         return Profile(
-            max_length=context,
-            cells=cells,
-            slots=slots,
+            max_length=plan.context,
+            cells=shape.cells,
+            slots=shape.slots,
             recurrent=self._recurrent or (states > 0 and not self._window),
             window=self._window,
-            own_windows=0 < self._window * slots < cells - MICRO_BATCH_ROWS,
-            state_bytes=states // (slots - 1),
-            gpu_layers=layers,
-            cpu_experts=cpu_experts,
-            memory=self._total_memory(context),
-            gpu_memory=self._gpu_memory(context, layers, cpu_experts),
-            budget=self._budget,
+            own_windows=0 < self._window * shape.slots < shape.cells - shape.micro_batch,
+            state_bytes=states // (measured_slots - 1),
+            undo_on_card=with_undo is not None,
+            checkpoint_rows=shape.micro_batch if cards else 1,
+            placement=placement,
+            cards=cards,
+            micro_batch=shape.micro_batch,
+            outputs=shape.outputs,
+            force_flash_attention=shape.force_flash_attention,
+            streams_weights=bool(cards) and spilled,
+            memory=memory,
+            charged=memory - apart if load.budget_adds_gpus else memory,
+            usable=list(self._cards),
+            least_whole=self._whole_bytes(shortest, 1) if cards else 0,
+            where=wording.where(load, placement, cards),
             reason=reason,
+            expected=reason in wording.EXPECTED,
         )

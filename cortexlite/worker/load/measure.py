@@ -1,42 +1,64 @@
 """Measures a model by a dry run, which reads no weights, and has `fit.py` place it."""
 
 from contextlib import closing
-from functools import partial
+from functools import cache
 from itertools import zip_longest
 
 from msgspec.structs import replace
 
+from cortexlite.ipc.devices import Placement
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Load, Profile
 from cortexlite.worker.engine.speculation import draft_model
-from cortexlite.worker.llama.backend import gpus
-from cortexlite.worker.llama.context import measure
-from cortexlite.worker.llama.model import LlamaModel
+from cortexlite.worker.llama.context import ContextShape
+from cortexlite.worker.llama.devices import borrowing
+from cortexlite.worker.llama.dry_run import ContextMemory, measure
+from cortexlite.worker.llama.model import ON_THE_CPU, LlamaModel
+from cortexlite.worker.load.cards import cards_for, wants_cards
 from cortexlite.worker.load.fit import Fit
 
 _ENCODER_BYTES = 2**28  # for a projector's graph
 
 
-def profile(load: Load) -> Profile:
-    with closing(LlamaModel(load.path, repack=False, dry_run=True)) as dry_run:
-        if load.task == "generation" and not dry_run.autoregressive:
+class Measurer:
+    """Plans one model, as often as the room on the cards changes. No dry run is repeated."""
+
+    def __init__(self, load: Load) -> None:
+        self._load = load
+        self._on_cpu = LlamaModel(load.path, repack=False, dry_run=True)
+        if load.task == "generation" and not self._on_cpu.autoregressive:
             raise ModelFailure(
                 f"{load.path} is not a decoder-only model, and no other kind generates."
             )
         projector_bytes = load.projector.size + _ENCODER_BYTES if load.projector else 0
-        return Fit(
-            load,
-            gpus(),
-            partial(measure, dry_run, load),
-            recurrent=dry_run.recurrent,
-            window=dry_run.window,
-            companion_bytes=projector_bytes + _draft_bytes(load, dry_run),
-        ).profile()
+        self._companion_bytes = projector_bytes + _draft_bytes(load, self._on_cpu)
+        self._measure = cache(self._dry_run)
+
+    def profile(self, load: Load) -> Profile:
+        with borrowing(load.lenders if wants_cards(load) else []):
+            return Fit(
+                load,
+                cards_for(load),
+                self._measure,
+                recurrent=self._on_cpu.recurrent,
+                window=self._on_cpu.window,
+                companion_bytes=self._companion_bytes,
+            ).profile()
+
+    def close(self) -> None:
+        self._on_cpu.close()
+
+    def _dry_run(self, placement: Placement, shape: ContextShape) -> ContextMemory:
+        if placement == ON_THE_CPU:
+            return measure(self._on_cpu, self._load, shape)
+        with closing(self._on_cpu.dry_run_on(placement)) as placed:
+            return measure(placed, self._load, shape)
 
 
 def draft_load(load: Load) -> Load:
     """The settings for the draft model's context."""
-    return replace(load, context=min(load.context, draft_model.CELLS), cells=0, kv_type="f16")
+    context = min(load.context, draft_model.CELLS)
+    return replace(load, context=context, cells=0, kv_type="f16", profile=None)
 
 
 def _draft_bytes(load: Load, target: LlamaModel) -> int:
@@ -55,4 +77,4 @@ def _draft_bytes(load: Load, target: LlamaModel) -> int:
                     f"{other.decode(errors='replace')!r} in the other."
                 )
         settings = draft_load(load)
-        return load.draft.size + sum(measure(draft, settings, settings.context, slots=1))
+        return load.draft.size + measure(draft, settings, ContextShape(settings.context, 1)).total

@@ -12,7 +12,6 @@ from cortexlite.ipc.jobs import Embed, Job, ModelSettings, Rerank
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.engine.packer import SLOTS, Input, Packer
-from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import Context, Floats
 from cortexlite.worker.llama.control_tokens import ControlGuard
 from cortexlite.worker.llama.model import LlamaModel
@@ -29,9 +28,9 @@ _OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 class _PoolingRunner(Packer):
     """What embedding and reranking share: the model pools each input into one vector."""
 
-    def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
+    def __init__(self, model: LlamaModel, load: Load, emit: Emit, pack: int) -> None:
         self._context = Context(model, load, SLOTS)
-        super().__init__(self._vectors, min(step_budget.pack, load.context))
+        super().__init__(self._vectors, min(pack, load.context))
         self._model = model
         self._vocabulary = model.vocabulary
         self._length = load.context
@@ -107,10 +106,10 @@ class EmbeddingRunner(_PoolingRunner):
 
 
 class RerankRunner(_PoolingRunner):
-    def __init__(self, model: LlamaModel, load: Load, emit: Emit, step_budget: StepBudget) -> None:
+    def __init__(self, model: LlamaModel, load: Load, emit: Emit, pack: int) -> None:
         from cortexlite.worker.llama.token_types import PairEmbeddings  # gguf is slow to import
 
-        super().__init__(model, load, emit, step_budget)
+        super().__init__(model, load, emit, pack)
         self._template = model.template("rerank")
         # A space before the document in the template is tokenized with the document.
         self._lead = " " if " {document}" in (self._template or "") else ""

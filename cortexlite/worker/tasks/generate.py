@@ -22,8 +22,6 @@ from cortexlite.worker.engine.step import Engine
 from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.input.chat import Prompt
 from cortexlite.worker.input.prompts import PromptBuilder
-from cortexlite.worker.kernels.choice import KernelChoice
-from cortexlite.worker.kernels.library import KernelPositions
 from cortexlite.worker.llama.adapter import Adapters
 from cortexlite.worker.llama.backend import versions
 from cortexlite.worker.llama.context import Context
@@ -37,21 +35,24 @@ class GenerationRunner(Engine):
     def __init__(
         self,
         model: LlamaModel,
+        context: Context,
         load: Load,
         prompt_builder: PromptBuilder,
         emit: Emit,
         step_budget: StepBudget,
-        kernels: KernelChoice,
+        kernels: str,
         draft: DraftModel | None,
     ) -> None:
         plan = load.profile
         assert plan
-        context = Context(model, load, plan.slots)
-        context.places = KernelPositions(kernels.library) if kernels.library else None
         disk = None
         if load.cache_dir:
-            devices = plan.gpu_layers, plan.cpu_experts, context.skips_idle_cells
-            shaping = load.identity, versions(), load.kv_type, kernels.name, devices, load.projector
+            devices = (
+                plan.placement.layers,
+                list(plan.placement.host_tensors),
+                context.skips_idle_cells,
+            )
+            shaping = load.identity, versions(), load.kv_type, kernels, devices, load.projector
             disk = CacheFolder(Path(load.cache_dir), load.cache_dir_size, shaping)
         super().__init__(
             context,

@@ -19,7 +19,7 @@ from cortexlite.worker.engine.sequence import (
     SequenceStatus,
 )
 from cortexlite.worker.engine.step import Engine
-from cortexlite.worker.engine.step_budget import GPU, StepBudget
+from cortexlite.worker.engine.step_budget import StepBudget, StepCost
 from cortexlite.worker.llama.context import CacheFull
 
 WAITING, PREFILLING, DECODING, PREEMPTED, FINISHED = SequenceStatus
@@ -45,6 +45,7 @@ class Cells:
     """Keeps llama.cpp's rules for a unified cache, and computes from what each slot holds."""
 
     skips_idle_cells = True
+    max_outputs = 128
 
     def __init__(self, cells, policy, real_cells=None):
         self.cells, self.policy, self._real_cells = cells, policy, real_cells or cells
@@ -79,6 +80,9 @@ class Cells:
             self.decoded += len(tokens)
         return np.eye(4, dtype=np.float32)[rows]
 
+    def wait(self):
+        pass
+
     def use(self, adapter):
         self.adapter = adapter
 
@@ -92,7 +96,7 @@ class Cells:
         if not length:
             self.states[slot] = []
 
-    def save(self, slot, *, partial, limit=10**9):
+    def save(self, slot, *, partial, on_card=False, limit=10**9):
         tokens = self.states[slot] if partial else [token for _, token in self.slots[slot]]
         return (
             np.array([self.adapters[slot] or 0, *tokens], np.uint8)
@@ -100,7 +104,7 @@ class Cells:
             else None
         )
 
-    def restore(self, slot, state, *, partial):
+    def restore(self, slot, state, *, partial, on_card=False):
         adapter, *tokens = state.tolist()
         if partial:  # it must be the state of the cells that stay
             assert tokens == [token for _, token in self.slots[slot][: len(tokens)]]
@@ -137,7 +141,7 @@ class Listener:
 
 def start(cells, policy, chunk=16, budget=10**6, real_cells=None):
     memory = Cells(cells, policy, real_cells)
-    step_budget = StepBudget(chunk, chunk // 2, pack=0, cost=GPU.cost)
+    step_budget = StepBudget(chunk, chunk // 2, cost=StepCost(batching=0.2, row=0.05))
     checkpoint_store = CheckpointStore(budget, needs_checkpoints=policy.needs_checkpoints)
     return memory, Engine(
         memory,

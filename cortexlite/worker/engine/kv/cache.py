@@ -30,8 +30,14 @@ class Prefix(NamedTuple):
 
 class KVCache:
     def __init__(
-        self, context: Context, policy: CachePolicy, checkpoint_store: CheckpointStore
+        self,
+        context: Context,
+        policy: CachePolicy,
+        checkpoint_store: CheckpointStore,
+        worth_copying: int = 0,
     ) -> None:
+        """No state is copied to host memory to save fewer tokens than `worth_copying`."""
+        self.worth_copying = worth_copying
         self.cells = context.cells
         self.policy = policy
         self.checkpoint_store = checkpoint_store
@@ -115,6 +121,12 @@ class KVCache:
     def snapshot(self, slot: int) -> Checkpoint:
         return Checkpoint(self.lengths[slot], self._context.save(slot, partial=True))
 
+    def undo_point(self, slot: int) -> Checkpoint:
+        """A snapshot that need only last until the slot's next one."""
+        on_card = self.policy.undo_on_card
+        state = self._context.save(slot, partial=True, on_card=on_card)
+        return Checkpoint(self.lengths[slot], state, on_card)
+
     def checkpoint(self, slot: int) -> None:
         """Save a slot's state, so that it can go back to this length later."""
         if (checkpoint := self.snapshot(slot)).state is not None:
@@ -129,11 +141,12 @@ class KVCache:
 
     def rewind(self, slot: int, checkpoint: Checkpoint | None) -> None:
         """Take a slot back to a checkpoint or, failing that, to its start."""
-        state = checkpoint.state if checkpoint else None
-        if checkpoint and state is not None and self._context.restore(slot, state, partial=True):
-            self.truncate(slot, checkpoint.length)
-        else:
-            self.truncate(slot, 0)
+        length = 0
+        if checkpoint and checkpoint.state is not None:
+            state, on_card = checkpoint.state, checkpoint.on_card
+            if self._context.restore(slot, state, partial=True, on_card=on_card):
+                length = checkpoint.length
+        self.truncate(slot, length)
 
     def next_position(self, slot: int) -> int:
         return self.lengths[slot] - self._unplaced[slot]
@@ -240,7 +253,7 @@ class KVCache:
         """Save a slot that is about to lose all but its first `kept` tokens."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
-        if lost >= _WORTH_SAVING and self.checkpoint_store.lacks(keys):
+        if lost >= max(_WORTH_SAVING, self.worth_copying) and self.checkpoint_store.lacks(keys):
             state = self._context.save(slot, partial=False, limit=self.checkpoint_store.largest)
             if state is not None:
                 whole = Checkpoint(len(keys), state)

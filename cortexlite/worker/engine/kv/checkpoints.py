@@ -30,6 +30,7 @@ class Checkpoint:
 
     length: int
     state: State | None  # None once it has been dropped, or while it is on disk
+    on_card: bool = False  # `state` only points at its tensors
 
 
 @dataclass(eq=False)

@@ -3,9 +3,10 @@ from random import Random
 import pytest
 
 from cortexlite.worker.engine.speculation.prompt_lookup import PromptLookup
-from cortexlite.worker.engine.step_budget import GPU, LLAMA_CPU, OUR_CPU
+from cortexlite.worker.engine.step_budget import LLAMA_CPU, OUR_CPU, StepCost
 
-pytestmark = pytest.mark.parametrize("step", [OUR_CPU.cost, LLAMA_CPU.cost, GPU.cost])
+CARD = StepCost(batching=0.2, row=0.05)
+pytestmark = pytest.mark.parametrize("step", [OUR_CPU.cost, LLAMA_CPU.cost, CARD])
 
 
 def cost_of(step, prompt, reply):
