@@ -8,7 +8,7 @@ print("""# Command line
 
 <!-- Made by: python scripts/make_cli_page.py > docs/cli.md -->
 
-Each flag but `--name`, `--force`, `--repair` and `--output` can also be set by a variable:
+Each flag but `--name`, `--force`, `--repair`, `--output` and `lend`'s address has a variable too:
 `--gpu-layers` is `CORTEXLITE_GPU_LAYERS`. The models for `serve` are `CORTEXLITE_MODELS`, separated
 by spaces. Only a typed loading flag makes `run` or `batch` pass over a running server.
 `cortexlite --install-completion` sets up your shell.""")

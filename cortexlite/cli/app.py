@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli import batch, connect, doctor, models, remote, run, serve
+from cortexlite.cli import batch, connect, doctor, lend, models, remote, run, serve
 from cortexlite.cli.options import with_flag_groups
 from cortexlite.cli.output import printable
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
@@ -68,6 +68,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "rm": models.rm,
     "ps": remote.ps,
     "stop": remote.stop,
+    "lend": lend.lend,
     "batch": batch.batch,
     "connect": connect.connect,
     "doctor": doctor.doctor,
