@@ -117,6 +117,31 @@ def steps(
     steps(file, kernels.split(","), threads, rounds, prompt, chunk, rows or [])
 
 
+Peer = Annotated[Path | None, typer.Option(help="A llama-server program, to compare with.")]
+
+
+@app.command()
+def placement(peer: Peer = None):
+    """Print what is placed on virtual cards that are too small, and what a prompt uploads."""
+    import offload
+
+    offload.placement(peer)
+
+
+@app.command()
+def streams(
+    peer: Peer = None,
+    count: Annotated[list[int] | None, typer.Option(help="Streams at once.")] = None,
+    tokens: int = 384,
+    rounds: int = 5,
+    real: Annotated[bool, typer.Option("--real", help="Use this machine's own GPU.")] = False,
+):
+    """Print tokens a second on a virtual card that takes no time, where only the host's is left."""
+    import offload
+
+    offload.streams(peer, count or [1, 8, 32], tokens, rounds, real=real)
+
+
 def replies(target):
     try:
         return bool(target.chat("Hello", max_tokens=1))
