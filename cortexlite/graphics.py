@@ -110,6 +110,8 @@ def unused_cards(backends: list[str], devices: list[str]) -> list[str]:
                 f"llama.cpp was built for {built[0]}, which does not find {card.name}. "
                 "Install or update its driver."
             )
+        elif any(not device.startswith("RPC") for device in devices):
+            advice.append(f"{how_to_use(card)} (That replaces the backend that is in use.)")
         else:
             advice.append(how_to_use(card))
     return advice

@@ -11,6 +11,7 @@ from cortexlite.ipc.errors import InvalidInput
 MOST_DEVICES = 15  # llama.cpp schedules 16 backends, and one is the CPU
 OUT_OF_MEMORY = re.compile(
     r"(?i)(failed|unable) to allocate|out of memory|OutOf\w*Memory|bad_alloc|mmap failed"
+    "|allocation failed|ALLOC_FAILED|Insufficient Memory"
 )
 """How llama.cpp and its backends say it."""
 

@@ -72,15 +72,15 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     memory: int  # bytes on all devices
     charged: int  # the part of those that counts against the budget
     usable: list[str]  # the cards that it may take
-    least_whole: int  # bytes of cards that would hold all of it, with the shortest context
+    whole_bytes: int  # bytes of cards that would hold all of it, with the shortest context
     where: str
     reason: str
-    expected: bool  # it lies where a user would expect, with its whole context
+    surprising: bool  # it lies where a user would not expect, or its context shrank
 
     @property
     def why(self) -> str | None:
         """The reason, if a user would wonder."""
-        return None if self.expected else self.reason
+        return self.reason if self.surprising else None
 
     @property
     def gpu_memory(self) -> int:

@@ -171,12 +171,14 @@ class Pool:
         if self._closed:
             raise _stopping()
         model = model.host
+        idle_seconds = self._idle_seconds(model)
         if resident := self.current(model):
-            if not resident.could_spread:
+            if not resident.wants_reload:
                 return resident
+            idle_seconds = resident.idle_seconds  # a request may have set it
             resident.drain(DrainReason.STOPPED)
         self._check_back_off(model.name)
-        resident = Resident(model, self._options_for(model), self._idle_seconds(model))
+        resident = Resident(model, self._options_for(model), idle_seconds)
         self._residents[resident] = asyncio.create_task(self._live(resident))
         return resident
 
@@ -262,10 +264,16 @@ class Pool:
     async def _start_worker(self, resident: Resident, load: Load) -> Ready:
         resident.status = ResidentStatus.MEASURING
         worker = resident.worker = await Worker.spawn(load.name)
-        if load.projector:
-            worker.queue_limit *= 4  # requests with images are larger
         async with self._room.claim(resident, worker, load) as plan:
             resident.status = ResidentStatus.LOADING
+            if len(plan.cards) < len(plan.usable):
+                # Asking a CUDA card for its free memory takes some of it, until the process exits.
+                measurer, worker = worker, await Worker.spawn(load.name)
+                resident.worker = worker
+                measurer.kill(ModelFailure("It has measured the model."))
+                await measurer.exited()
+            if load.projector:
+                worker.queue_limit *= 4  # requests with images are larger
             spare = load.budget - self._room.committed
             load = replace(
                 load,
@@ -274,7 +282,8 @@ class Pool:
                 prices=prices.recall(load, plan),
             )
             ready = await worker.ask(load, Ready)
-        if ready.prices and not load.prices:
+        disturbed = any(other.requests for other in self.residents)
+        if ready.prices and not load.prices and not disturbed:
             await asyncio.to_thread(prices.remember, load, plan, ready.prices)
         return ready
 

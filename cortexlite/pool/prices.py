@@ -6,6 +6,7 @@ prices do. The file is a cache: if it cannot be read or written, the model is ti
 
 import hashlib
 from contextlib import suppress
+from importlib.metadata import version
 
 import msgspec
 
@@ -45,4 +46,6 @@ def _read() -> _File:
 def _key(load: Load, plan: Profile) -> str:
     model = load.identity, load.draft, load.kv_type, load.threads, load.kernels
     place = plan.placement, [card.description for card in plan.cards], plan.undo_on_card
-    return hashlib.sha256(repr((model, place)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((version("llama-cpp-python"), model, place)).encode()).hexdigest()[
+        :32
+    ]

@@ -91,7 +91,7 @@ class Resident:
         return self.memory - self.profile.memory + self.profile.charged if self.profile else 0
 
     @property
-    def could_spread(self) -> bool:
+    def wants_reload(self) -> bool:
         """Whether it is idle, and the models that kept it off a card have all gone."""
         gone = all(other.gone.is_set() for other in self.crowded_by)
         return self.loaded and not self.requests and bool(self.crowded_by) and gone

@@ -43,10 +43,13 @@ class Room:
         resident.status = ResidentStatus.WAITING_FOR_ROOM
         resident.measured.set()
         if wish.usable and resident.model.name in self._pinned:
-            for other in [r for r in self._residents if r.model.name in self._pinned]:
+            # A model's second resident may not start measuring until its first has gone.
+            counts = Counter(r.model.name for r in self._residents if r.model.name in self._pinned)
+            for other in [r for r in self._residents if counts[r.model.name] == 1]:
                 await other.measured.wait()
         async with AsyncExitStack() as turn:
-            await turn.enter_async_context(self._turn)
+            if wish.usable or self._over_budget(load, wish) or not self._loading_onto_cards():
+                await turn.enter_async_context(self._turn)
             while True:
                 plan, victim = await self._plan(resident, worker, load, wish)
                 if victim is None:
@@ -62,22 +65,26 @@ class Room:
                 await turn.aclose()
             yield plan
 
+    def _loading_onto_cards(self) -> bool:
+        return any(r.status is ResidentStatus.LOADING and _held([r]) for r in self._residents)
+
     async def _plan(
         self, resident: Resident, worker: Worker, load: Load, wish: Profile
     ) -> tuple[Profile, Resident | None]:
         """The plan as things are, and the next model to evict, if one should go."""
         if not wish.usable:
             return wish, self._over_budget(load, wish)
+        resident.crowded_by = []
         rivals = [r for r in self._residents if _held([r]).keys() & set(wish.usable)]
         yielding = [rival for rival in rivals if self._gives_way(rival, resident)]
         sharers = self._sharers(resident)
 
         async def plan_without(leaving: list[Resident]) -> Profile:
-            needs = sum(other.wish.least_whole for other in sharers if other.wish)
+            needs = sum(other.wish.whole_bytes for other in sharers if other.wish)
             neighbours = Neighbours(
                 staying=_held(rival for rival in rivals if rival not in leaving),
                 leaving=_held(leaving),
-                share=wish.least_whole / (wish.least_whole + needs) if needs else 1,
+                share=wish.whole_bytes / (wish.whole_bytes + needs) if needs else 1,
             )
             return await worker.ask(replace(load, neighbours=neighbours), Profile)
 
@@ -87,9 +94,11 @@ class Room:
             if not rivals:
                 raise
             return wish, choose_victims(_occupants(rivals), 0)[0]
-        if yielding and _merit(plan) < _merit(await plan_without(yielding)):
+        if yielding and _weights_and_context(plan) < _weights_and_context(
+            await plan_without(yielding)
+        ):
             return plan, choose_victims(_occupants(yielding), 0)[0]
-        if _merit(plan) < _merit(wish) and (rivals or sharers):
+        if _weights_and_context(plan) < _weights_and_context(wish) and (rivals or sharers):
             names = ", ".join(sorted({other.model.name for other in rivals + sharers}))
             plan.reason += f" It shares the GPU with {names}."
             resident.crowded_by = rivals + sharers
@@ -131,7 +140,7 @@ class Room:
             raise
 
 
-def _merit(plan: Profile) -> tuple[int, int]:
+def _weights_and_context(plan: Profile) -> tuple[int, int]:
     return sum(card.weights for card in plan.cards), plan.max_length
 
 

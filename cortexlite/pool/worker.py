@@ -85,6 +85,7 @@ class Worker:
         """Send one of the messages that come before any job, and wait for its answer."""
         if isinstance(first, Load | Probe):
             self.lenders = first.lenders
+            self.waits_for_devices |= bool(first.lenders)
         if isinstance(first, Load) and first.profile and first.profile.cards:
             self.waits_for_devices = True
         self._stdin.write(msgspec.json.encode(first) + b"\n")

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError
+from cortexlite.ipc.errors import CortexliteError, NoSpace
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Started
 from cortexlite.ipc.loading import Lend, Load, Probe
 from cortexlite.worker.pipe import Pipe
@@ -80,7 +80,10 @@ def _answer_until_load(pipe: Pipe) -> Load:
                     lend(order, pipe.write)
                 case Load(profile=None) as load:
                     measurer = measurer or dry_runs.enter_context(closing(Measurer(load)))
-                    pipe.write(measurer.profile(load))
+                    try:
+                        pipe.write(measurer.profile(load))
+                    except NoSpace as error:  # the server may make room, and ask again
+                        pipe.write(Failed.of(error))
                 case load:
                     return load
 

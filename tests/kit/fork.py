@@ -78,6 +78,12 @@ def set_limits(values):
         setattr(limits, name, value)
 
 
+def set_machine_memory(size):
+    from cortexlite.pool import sizing
+
+    sizing.total_memory = lambda: size
+
+
 def fix_prices(fixed, names):
     from cortexlite.pool import prices
 

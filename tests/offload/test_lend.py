@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.kit import fork
-from tests.kit.cards import NO_REAL_CARDS
+from tests.kit import fork, shapes
+from tests.kit.cards import NO_REAL_CARDS, Cards
 from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line, gone, user
 
 
@@ -102,3 +102,17 @@ def test_it_listens_on_loopback_whatever_serve_is_told_and_outlives_a_stray_clie
 def test_a_device_that_is_not_there_is_refused():
     result = cortexlite("lend", "--port=0", "--device=CUDA9", env=NO_REAL_CARDS)
     assert "no device 'CUDA9'" in failure_line(result)
+
+
+def test_our_own_card_is_filled_before_a_lender_gets_anything(tmp_path, cards):
+    file = shapes.write(tmp_path / "hybrid.gguf", "qwen3.5-4b", vocabulary=4000)
+    with Lending(env=Cards(tmp_path / "far", 65536).env) as lender:
+
+        def layers(mib):
+            flags = "--json", "--context=16384", f"--rpc={lender.address}"
+            shown = json.loads(cortexlite("show", file, *flags, env=cards(mib).env).stdout)
+            return {card["device"]: card["layers"] for card in shown["cards"]}
+
+        assert layers(4608) == {"CARD0": 33}
+        small = layers(3584)
+        assert small["CARD0"] > small["RPC0"] > 0

@@ -24,12 +24,17 @@ FAST_CARD = Prices(1, 1.05, 1.3, prefill_token=0.02, checkpoint=0.1, undo=0.02, 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0}
 
 
+def forget_sooner(tensors):
+    """Over a run of one token, the tiny Mamba's state would outgrow a card's 16 bits."""
+    tensors |= {name: tensor - 0.2 for name, tensor in tensors.items() if name.endswith("ssm_a")}
+
+
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     """The flags that serve a tiny model of each kind."""
     folder = tmp_path_factory.mktemp("kinds")
     for kind in KINDS:
-        tiny.random_model(folder / f"{kind}.gguf", kind)
+        tiny.random_model(folder / f"{kind}.gguf", kind, change=forget_sooner)
     tiny.random_model(folder / "twin.gguf", "lfm2")
     tiny.seeing(folder / "seeing")
     tiny.adapter(tuning := tmp_path_factory.mktemp("adapter") / "tuning.gguf")

@@ -3,10 +3,11 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from tests.kit import shapes
+from tests.kit import fork, shapes
 from tests.kit.server import EMBEDDER, Running, cortexlite, eventually, failure_line, held_in
 
 # Each model takes 340 MiB, and 20 KiB for each token of context. A card keeps 1,024 MiB free.
@@ -112,3 +113,11 @@ def test_prices_are_timed_once_and_a_damaged_file_is_replaced(llama, cards, tmp_
         server.ask("models/stop", model="llama")
         server.ask("completions", model="llama", **SHORT)
         assert file.read_text() == first
+
+
+def test_a_model_too_large_for_the_host_takes_the_card_even_from_a_named_one(folder, cards):
+    flags = folder / "a.gguf", "@installed", "--models-dir", folder
+    small_host = {"preexec_fn": partial(fork.set_machine_memory, 300 * 10**6)}
+    with Running(*flags, env=cards(HOLDS_ONE, instant=True).env, **small_host) as server:
+        server.ask("completions", model="b", **SHORT)
+        assert server.loaded() == {"b"} and whole(server, "b")

@@ -314,6 +314,6 @@ class Scheduler:
         for length in sorted({*wanted, prefix.common}):
             if image_slice := prompt.next_slice(length):
                 length = min(length, image_slice.start)
-            if length - planned[-1] >= max(_WORTH_SHARING, cache.worth_copying):
+            if length - planned[-1] >= max(_WORTH_SHARING, cache.min_saved_tokens):
                 planned.append(length)
         return set(planned[1:])

@@ -38,7 +38,7 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         self._context = context
-        self._cache = KVCache(context, policy, checkpoint_store, step_budget.worth_copying)
+        self._cache = KVCache(context, policy, checkpoint_store, step_budget.min_saved_tokens)
         self._scheduler = Scheduler(self._cache)
         self._step_budget = step_budget
         cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost

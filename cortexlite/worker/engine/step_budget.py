@@ -36,7 +36,7 @@ class StepBudget:
     shared_chunk: int  # for each job with a prompt to prefill, while another is streaming
     cost: StepCost
     draft_rows: int = MAX_OUTPUTS  # drafts fill a batch no further
-    worth_copying: int = 0  # fewer tokens than these are computed again sooner than they are saved
+    min_saved_tokens: int = 0  # fewer are computed again sooner than their state is copied
 
 
 OUR_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.15, row=0.21))
@@ -46,7 +46,7 @@ LLAMA_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.6, r
 def on_cards(prices: Prices, profile: Profile) -> StepBudget:
     row = max(prices.eight_rows - prices.two_rows, 0) / 6 / prices.one_row
     batching = max(prices.two_rows / prices.one_row - 1 - row, 0)
-    # Whole micro-batches, since a smaller one would upload any weights in host memory just as well.
+    # Whole micro-batches, since a smaller one would upload as many weights from host memory.
     batches = int(_CHUNK_SECONDS / prices.prefill_token / profile.micro_batch)
     chunk = min(max(batches, 1) * profile.micro_batch, BATCH_ROWS)
     shared = max(int(_SHARED_CHUNK_SECONDS / prices.prefill_token), _SHORTEST_SHARED_CHUNK)
@@ -56,6 +56,6 @@ def on_cards(prices: Prices, profile: Profile) -> StepBudget:
         chunk=chunk,
         shared_chunk=min(shared, chunk),
         cost=StepCost(batching, row, undo=prices.undo / prices.one_row),
-        worth_copying=min(int(2 * prices.checkpoint / prices.prefill_token), BATCH_ROWS),
+        min_saved_tokens=min(int(2 * prices.checkpoint / prices.prefill_token), BATCH_ROWS),
         draft_rows=OFFLOAD_ROWS - 1 if profile.streams_weights else MAX_OUTPUTS,
     )

@@ -10,6 +10,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from cortexlite.ipc.devices import OUT_OF_MEMORY
 from cortexlite.ipc.errors import ModelFailure
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
@@ -232,7 +233,9 @@ class Context:
             raise CacheFull
         if status:
             reason = recent_warnings[-1] if recent_warnings else f"status {status}"
-            raise ModelFailure(f"llama.cpp failed to decode a batch: {reason}")
+            # Metal runs out of memory only when it computes.
+            code = "out_of_memory" if OUT_OF_MEMORY.search(" ".join(recent_warnings)) else None
+            raise ModelFailure(f"llama.cpp failed to decode a batch: {reason}", code=code)
 
 
 def _state_flags(*, partial: bool, on_card: bool) -> int:

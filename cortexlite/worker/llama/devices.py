@@ -81,7 +81,7 @@ def describe(names: Sequence[str]) -> list[Device]:
 
 @contextmanager
 def borrowing(lenders: Sequence[str]) -> Iterator[None]:
-    """Add these lenders' devices. Outside such a block, each question is a new connection."""
+    """Add these lenders' devices. The block keeps one connection to each open for all its calls."""
     with ExitStack() as connections:
         for lender in lenders:
             first = _add_lender(lender)

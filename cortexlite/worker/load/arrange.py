@@ -22,12 +22,13 @@ class Spill(IntEnum):
     LAYERS = 2
 
 
-class Room(NamedTuple):
+class Space(NamedTuple):
     """The bytes that a card has for layers."""
 
     card: str
     plain: int
     with_output: int  # the logits and the companions take some
+    fills_first: bool = False  # our own card, beside lent ones that take only what it leaves
 
 
 class Arrangement:
@@ -44,7 +45,7 @@ class Arrangement:
 
     def best(
         self,
-        rooms: Sequence[Room],
+        rooms: Sequence[Space],
         spill: Spill,
         count: int | None = None,
         split: Sequence[float] | None = None,
@@ -60,11 +61,11 @@ class Arrangement:
             return next(filter(None, (self._trim(rooms, deal, spill) for deal in deals)), None)
         found = []
         for order in _orders(rooms):
-            if deal := self._spread(_sizes(order), count or every):
+            if deal := self._spread(order, count or every):
                 found.append(self._trim(order, deal, min(spill, Spill.EXPERTS)))
             if spill is Spill.LAYERS and not count:
                 found.append(self._trim(order, self._fill(_sizes(order)), spill))
-        return max(filter(None, found), key=self._merit, default=None)
+        return max(filter(None, found), key=self._amount_placed, default=None)
 
     def use(self, placement: Placement) -> Iterator[tuple[int, int]]:
         """The bytes of weights and of cache on each card."""
@@ -72,7 +73,7 @@ class Arrangement:
         for run in self._runs([count for _, count in placement.cards]):
             yield sum(self._weights(n, on_host) for n in run), sum(self._caches[n] for n in run)
 
-    def _merit(self, placement: Placement) -> tuple[bool, int]:
+    def _amount_placed(self, placement: Placement) -> tuple[bool, int]:
         weights = sum(weights for weights, _ in self.use(placement))
         mixture = any(layer.experts for layer in self._layers)
         return mixture and placement.layers == len(self._layers), weights
@@ -86,18 +87,17 @@ class Arrangement:
         edges = accumulate(deal, initial=len(self._layers) - sum(deal))
         return [range(start, end) for start, end in pairwise(edges)]
 
-    def _spread(self, rooms: Sequence[int], count: int) -> list[int] | None:
+    def _spread(self, cards: Sequence[Space], count: int) -> list[int] | None:
         """Deal the last `count` layers so that the fullest card is as empty as it can be."""
-        costs = self._whole[-count:]
-        if rooms[-1] <= 0:
-            return None
+        costs, rooms = self._whole[-count:], _sizes(cards)
 
         def deal(scale: float) -> list[int] | None:
-            counts = _greedy(costs, [room * scale for room in rooms])
+            pairs = zip(cards, rooms, strict=True)
+            counts = _greedy(costs, [n if card.fills_first else n * scale for card, n in pairs])
             return counts if sum(counts) == count and counts[-1] else None
 
-        low, high = 0.0, (sum(costs) + 1) / rooms[-1]
-        for _ in range(40):
+        low, high = 0.0, float(sum(costs) + 1)
+        for _ in range(80):
             middle = (low + high) / 2
             low, high = (low, middle) if deal(middle) else (middle, high)
         return deal(high)
@@ -119,7 +119,7 @@ class Arrangement:
     def _experts(self, number: int) -> dict[str, int]:
         return self._layers[number].experts if self._experts_move else {}
 
-    def _trim(self, rooms: Sequence[Room], deal: Sequence[int], spill: Spill) -> Placement | None:
+    def _trim(self, rooms: Sequence[Space], deal: Sequence[int], spill: Spill) -> Placement | None:
         """Move tensors to host memory until each card's layers fit it. None if they cannot."""
         taken = [(room, count) for room, count in zip(rooms, deal, strict=True) if count]
         if not taken:
@@ -145,13 +145,13 @@ def apportion(total: int, shares: Sequence[float]) -> list[int]:
     return [end - start for start, end in pairwise(edges)]
 
 
-def _orders(rooms: Sequence[Room]) -> Iterator[list[Room]]:
+def _orders(rooms: Sequence[Space]) -> Iterator[list[Space]]:
     """Each card as the last, which takes the output. The given order comes first, and wins ties."""
     for last in reversed(rooms):
         yield [*(room for room in rooms if room is not last), last]
 
 
-def _sizes(rooms: Sequence[Room]) -> list[int]:
+def _sizes(rooms: Sequence[Space]) -> list[int]:
     return [*(room.plain for room in rooms[:-1]), rooms[-1].with_output]
 
 

@@ -17,7 +17,7 @@ from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROW
 from cortexlite.worker.llama.dry_run import ContextMemory
 from cortexlite.worker.llama.model import ON_THE_CPU
 from cortexlite.worker.load import wording
-from cortexlite.worker.load.arrange import Arrangement, Room, Spill
+from cortexlite.worker.load.arrange import Arrangement, Space, Spill
 from cortexlite.worker.load.cards import free_for, rooms
 
 _MOST_SLOTS = 64
@@ -90,21 +90,22 @@ class Fit:
 
     def _on_cards(self, longest: int) -> _Plan | None:
         usual = self._shape(longest, self._usual_slots(longest))
-        if self._asked_layers:  # who asks for layers may fill the cards to the brim
-            brim = {name: free_for(self._load, card) for name, card in self._cards.items()}
-            if plan := self._place(longest, usual, Spill.NOTHING, brim):
+        if self._asked_layers:
+            no_reserve = {name: free_for(self._load, card) for name, card in self._cards.items()}
+            if plan := self._place(longest, usual, Spill.NOTHING, no_reserve):
                 return plan
-        for context in self._halved(longest, _SMALLEST_FOR_GPU):
-            for shape in self._shapes(context):
-                for some in self._fewest_cards_first():
+        contexts = list(self._halved(longest, _SMALLEST_FOR_GPU))
+        for context in contexts:
+            for some in self._fewest_cards_first():
+                for shape in self._shapes(context, some):
                     if plan := self._place(context, shape, Spill.NOTHING, some):
                         return plan
-            if plan := self._place(context, shape, Spill.EXPERTS, self._rooms):
+            if plan := self._place(context, self._leanest(context), Spill.EXPERTS, self._rooms):
                 return plan
         if self._asked_layers:  # a driver may page to host memory, so let llama.cpp try
             boundless = {name: 2**20 * max(card.total, 1) for name, card in self._cards.items()}
             return self._place(longest, usual, Spill.NOTHING, boundless)
-        return self._place(context, shape, Spill.LAYERS, self._rooms)
+        return self._place(contexts[-1], self._leanest(contexts[-1]), Spill.LAYERS, self._rooms)
 
     def _halved(self, context: int, smallest: int) -> Iterator[int]:
         """The contexts to try, longest first. One that was asked for does not shrink."""
@@ -127,19 +128,21 @@ class Fit:
         load, every = self._load, len(self._layers)
         host_layers = spill is Spill.LAYERS or (self._asked_layers or every) < every
         if host_layers and self._generates and not load.slots:
-            # With more, llama.cpp's probe turns off the attention that skips other slots' cells.
+            # With more, llama.cpp stops flash attention from skipping other slots' cells.
             shape = shape._replace(slots=min(shape.slots, OFFLOAD_ROWS - 1))
         cache = self._measure(ON_THE_CPU, shape).cache_by_layer
         kept = every if load.cpu_experts == "all" else load.cpu_experts
         arrangement = Arrangement(self._layers, [cache[n] for n in range(every)], kept)
         compute: Counter[str] = Counter()
         output_compute = 0
+        borrows = not load.devices and any(self._cards[name].lender for name in rooms)
         while True:
             offered = []
             for name in filter(rooms.__contains__, self._cards):
                 room = rooms[name]
                 for_output = max(compute[name], output_compute) + self._companions_on(name, room)
-                offered.append(Room(name, room - compute[name], room - for_output))
+                first = borrows and not self._cards[name].lender
+                offered.append(Space(name, room - compute[name], room - for_output, first))
             placement = arrangement.best(offered, spill, self._asked_layers, load.tensor_split)
             if placement is None:
                 return None
@@ -177,7 +180,8 @@ class Fit:
         self, context: int, shape: ContextShape, placement: Placement, arrangement: Arrangement
     ) -> _Plan:
         if placement.layers < len(self._layers):
-            # llama.cpp's probe takes an attention that moves to a card for one that the CPU lacks.
+            # llama.cpp turns flash attention off if a host layer's moves to a card. So we ask
+            # whether the cards have it with nothing moving, and then insist on it.
             probe = self._measure(placement, shape._replace(op_offload=False))
             shape = shape._replace(force_flash_attention=probe.flash_attention)
         memory = self._measure(placement, shape)
@@ -219,10 +223,11 @@ class Fit:
     def _usual_slots(self, context: int) -> int:
         return self._slots_within(context, self._usual_states(), fewest=2)
 
-    def _shapes(self, context: int) -> list[ContextShape]:
+    def _shapes(self, context: int, rooms: dict[str, int]) -> list[ContextShape]:
         """For a card, roomiest first. Slots give way, and the rows of logits with them."""
         usual = self._usual_slots(context)
-        spare = max(self._rooms.values()) - self._whole_bytes(context, usual)
+        own = [room for name, room in rooms.items() if not self._cards[name].lender]
+        spare = max(own or rooms.values()) - self._whole_bytes(context, usual)
         copies = 2 if self._can_undo_on_card() else 1
         allowed = max(self._usual_states(), int(spare * _SPARE_FOR_STATES / copies))
         choices = [self._slots_within(context, allowed, fewest=usual)]
@@ -234,6 +239,9 @@ class Fit:
             outputs = min(max(2 * slots, _FEWEST_OUTPUTS), MAX_OUTPUTS)
             shapes.append(self._shape(context, slots)._replace(outputs=outputs))
         return list(dict.fromkeys(shapes))
+
+    def _leanest(self, context: int) -> ContextShape:
+        return self._shapes(context, self._rooms)[-1]
 
     def _whole_bytes(self, context: int, slots: int) -> int:
         """About what the cards would need to hold all of it."""
@@ -289,8 +297,8 @@ class Fit:
             memory=memory,
             charged=memory - apart if load.budget_adds_gpus else memory,
             usable=list(self._cards),
-            least_whole=self._whole_bytes(shortest, 1) if cards else 0,
+            whole_bytes=self._whole_bytes(shortest, 1) if cards else 0,
             where=wording.where(load, placement, cards),
             reason=reason,
-            expected=reason in wording.EXPECTED,
+            surprising=reason not in wording.EXPECTED,
         )

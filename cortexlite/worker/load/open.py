@@ -16,7 +16,7 @@ from cortexlite.worker.llama.model import ON_THE_CPU, LlamaModel
 from cortexlite.worker.llama.projector import Projector
 from cortexlite.worker.load.cards import unused_cards
 from cortexlite.worker.load.measure import draft_load
-from cortexlite.worker.load.prices import measure_prices
+from cortexlite.worker.load.prices import measure_prices, warm_up
 from cortexlite.worker.tasks.embed import EmbeddingRunner, RerankRunner
 from cortexlite.worker.tasks.generate import GenerationRunner
 from cortexlite.worker.tasks.runner import Emit, Runner
@@ -39,7 +39,8 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     kernels = choose(load.kernels)
     # A card cannot take up weights that llama.cpp has repacked for the CPU.
     repack = kernels.repacks(load.weights) and not profile.cards
-    model = LlamaModel(load.path, profile.placement, repack=repack)
+    with devices.borrowing(load.lenders if profile.cards else []):
+        model = LlamaModel(load.path, profile.placement, repack=repack)
     prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
     runner: Runner
     prices = None
@@ -77,6 +78,7 @@ def _generation_runner(
     context.places = KernelPositions(kernels.library) if kernels.library else None
     prices = None
     if profile.cards:
+        warm_up(context)
         prices = load.prices or measure_prices(context, draft_context, profile)
         step_budget = on_cards(prices, profile)
     else:

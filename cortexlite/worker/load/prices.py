@@ -27,6 +27,13 @@ def measure_prices(context: Context, draft: Context | None, profile: Profile) ->
     )
 
 
+def warm_up(context: Context) -> None:
+    """Some cards allocate only as they compute. Metal reports a failure with the next batch."""
+    for position in range(2):
+        context.decode([Run(0, position, [0], 1)])
+    context.truncate(0, 0)
+
+
 def _step_seconds(context: Context, rows: int, outputs: int | None = None) -> float:
     """The tokens differ, so that a mixture's rows go to different experts."""
     tokens = random.Random(0).choices(range(context.vocabulary_size), k=rows)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from cortexlite.ipc.devices import Device, Neighbours
 from cortexlite.ipc.loading import Layer, Load
-from cortexlite.worker.load.arrange import Arrangement, Room, Spill
+from cortexlite.worker.load.arrange import Arrangement, Space, Spill
 from cortexlite.worker.load.cards import RESERVE, rooms, usable
 
 
@@ -19,7 +19,7 @@ def model(layers, *, experts, output=30, cache=5, host_experts=None):
 
 
 def cards(*sizes):
-    return [Room(f"GPU{n}", size, size) for n, size in enumerate(sizes)]
+    return [Space(f"GPU{n}", size, size) for n, size in enumerate(sizes)]
 
 
 @given(st.integers(1, 12), st.booleans(), st.lists(st.integers(0, 600), min_size=1, max_size=4))

@@ -34,10 +34,10 @@ class KVCache:
         context: Context,
         policy: CachePolicy,
         checkpoint_store: CheckpointStore,
-        worth_copying: int = 0,
+        min_saved_tokens: int = 0,
     ) -> None:
-        """No state is copied to host memory to save fewer tokens than `worth_copying`."""
-        self.worth_copying = worth_copying
+        """No state is copied to host memory to save fewer tokens than `min_saved_tokens`."""
+        self.min_saved_tokens = min_saved_tokens
         self.cells = context.cells
         self.policy = policy
         self.checkpoint_store = checkpoint_store
@@ -253,7 +253,7 @@ class KVCache:
         """Save a slot that is about to lose all but its first `kept` tokens."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
-        if lost >= max(_WORTH_SAVING, self.worth_copying) and self.checkpoint_store.lacks(keys):
+        if lost >= max(_WORTH_SAVING, self.min_saved_tokens) and self.checkpoint_store.lacks(keys):
             state = self._context.save(slot, partial=False, limit=self.checkpoint_store.largest)
             if state is not None:
                 whole = Checkpoint(len(keys), state)
