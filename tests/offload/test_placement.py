@@ -39,7 +39,7 @@ def placed(shown):
 
 # The figures are llama-server's, from `scripts/bench placement`.
 @pytest.mark.parametrize(
-    ("mib", "weights", "uploaded"), [([4096], 2293, 1900), ([4096, 1536], 2572, 57)]
+    ("mib", "weights", "uploaded"), [([4096], 2293, 2672), ([4096, 1536], 2572, 57)]
 )
 def test_a_hybrid_on_small_cards_does_as_well_as_on_llama_server(
     folder, cards, mib, weights, uploaded

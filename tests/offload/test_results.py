@@ -120,10 +120,9 @@ def test_drafts_that_are_kept_and_drafts_that_are_undone(placed, cpu, model):
         return [placed.metric(f"draft_tokens{kind}_total", model) for kind in ("", "_accepted")]
 
     before = counts()
-    # Mostly one letter, which prompt lookup guesses, and now and then another.
-    bias = {"logit_bias": {"97": 30, "98": 27}, "temperature": 1, "max_tokens": 80}
-    for seed in range(3):
-        generate(placed, cpu, model, [97] * 40, seed=seed, **bias)
+    # A run of one letter, which prompt lookup guesses, until its penalty lets another in.
+    bias = {"logit_bias": {"97": 50, "98": 30}, "frequency_penalty": 0.7}
+    generate(placed, cpu, model, [97] * 40, max_tokens=70, **bias)
     drafted, kept = np.subtract(counts(), before)
     assert 0 < kept < drafted
 
