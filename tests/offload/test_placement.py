@@ -111,7 +111,7 @@ def test_catalog_keys_place_a_model_and_a_flag_overrides_them(folder, cards, tmp
     listed, flagged = shown(), shown("--cpu-experts=all", "--slots=1")
     assert listed["device"] == (
         "CARD2 (virtual card), CARD0 (virtual card), 13 of 13 layers (3 + 10), "
-        "less experts of 5 layers"
+        "but experts of 5 layers on the CPU"
     )
     assert "experts of 12 layers" in flagged["device"]
     assert (listed["sequences"], flagged["sequences"]) == (3, 1)

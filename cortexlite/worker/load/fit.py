@@ -162,7 +162,8 @@ class Fit:
         uploads = any(not self._cards[card.device].lender for card in plan.cards)
         if not self._generates or not uploads or on_host < _WORTH_LARGER_BATCHES:
             return plan
-        borrowed = _BORROWED_FOR_BATCHES if self._load.most_on_cards is None else 0
+        limited = self._load.most_on_cards is not None or self._load.neighbours.share < 1
+        borrowed = 0 if limited else _BORROWED_FOR_BATCHES
         for rows in (BATCH_ROWS, BATCH_ROWS // 2):
             shape = plan.shape._replace(micro_batch=rows)
             larger = self._dry_run(plan.context, shape, plan.placement, arrangement)

@@ -18,7 +18,9 @@ def where(load: Load, placement: Placement, cards: list[CardUse]) -> str:
     layers = f"{placement.layers} of {len(load.sizes.layers) + 1} layers"
     if len(cards) > 1:
         layers += f" ({' + '.join(str(card.layers) for card in cards)})"
-    return f"{names}, {layers}{', less ' + _on_host(placement) if placement.host_tensors else ''}"
+    if placement.host_tensors:
+        layers += f", but {_on_host(placement)} on the CPU"
+    return f"{names}, {layers}"
 
 
 def reason(
