@@ -36,8 +36,9 @@ def test_the_cache_folder_keeps_the_newest_prompts_that_fit(llama, tmp_path):
     with Running(llama, *flags) as server:
         for seed in range(8):  # each takes over 200 kB
             cached_tokens(server, seed)
-        assert 0.7e6 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 1e6
         assert (cached_tokens(server, 6), cached_tokens(server, 0)) == (399, 0)
+        server.ask("models/stop", model="llama")  # which waits for the last writes
+        assert 0.7e6 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 1e6
 
 
 def test_a_flag_overrides_its_variable(llama, tmp_path):

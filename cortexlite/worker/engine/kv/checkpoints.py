@@ -93,8 +93,8 @@ class CheckpointStore:
             covered = self._usable_length(entry, common_length(old.keys, entry.keys))
             if covered + _NEGLIGIBLE >= len(old.keys):
                 self._entries.remove(old)
-                if old.file:
-                    old.file.unlink(missing_ok=True)
+                if self._disk and old.file:
+                    self._disk.delete(old.file)
         self._entries = [*self._entries[1 - _MOST_ENTRIES :], entry]
         assert entry.whole.state is not None
         if len(entry.whole.state) > self.budget:  # it would only push all else out
@@ -123,6 +123,8 @@ class CheckpointStore:
     def flush(self) -> None:
         for entry in self._entries:
             self._write(entry)
+        if self._disk:
+            self._disk.wait()
 
     def _write(self, entry: SavedPrefix) -> None:
         if self._disk and not entry.file and entry.whole.state is not None:

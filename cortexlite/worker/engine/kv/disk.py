@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 import zlib
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -25,6 +27,7 @@ from cortexlite.worker.engine.kv.keys import Keys
 VERSION = 2
 _FILES = "[0-9a-f]" * 16 + "-*.kv*"
 _ABANDONED_SECONDS = 3600
+_MOST_PENDING = 2  # writes. Each holds its states in memory, beyond --cache-memory.
 _DAMAGED = (ValueError, msgspec.MsgspecError)
 
 
@@ -39,6 +42,8 @@ class CacheFolder:
         """`settings` is all that shapes a state. Other settings and models may share the folder."""
         self.size = size
         self._folder = folder
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: deque[Future[None]] = deque()
         self._key = hashlib.sha256(repr(settings).encode()).hexdigest()
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -49,6 +54,7 @@ class CacheFolder:
             ) from None
 
     def entries(self) -> list[SavedPrefix]:
+        self.wait()
         found = []
         for _, _, path in self._trim():
             if path.match(f"{self._key[:16]}-*.kv"):
@@ -64,6 +70,7 @@ class CacheFolder:
         return found
 
     def write(self, entry: SavedPrefix) -> None:
+        """Start writing it, on another thread, so that the steps go on meanwhile."""
         kept = [
             (c.length, c.state) for c in (entry.whole, *entry.checkpoints) if c.state is not None
         ]
@@ -78,18 +85,32 @@ class CacheFolder:
             *(s.data for _, s in kept),
         ]
         name = f"{self._key[:16]}-{hashlib.sha256(entry.keys.data).hexdigest()[:32]}"
+        entry.file = self._folder / f"{name}.kv"
+        entry.lengths_on_disk = tuple(length for length, _ in kept[1:])
+        self.wait(leaving=_MOST_PENDING - 1)
+        self._pending.append(self._writer.submit(self._store, parts, entry.file))
+
+    def delete(self, file: Path) -> None:
+        """After any write of it that is still to come."""
+        self._writer.submit(file.unlink, missing_ok=True)
+
+    def wait(self, leaving: int = 0) -> None:
+        """Until no more than this many writes are unfinished."""
+        while len(self._pending) > leaving:
+            self._pending.popleft().result()
+
+    def _store(self, parts: list[memoryview], path: Path) -> None:
         partial = None
         try:
             self._trim(sum(part.nbytes for part in parts) + 4)
-            handle, partial = tempfile.mkstemp(".kv.part", name, self._folder)  # mode 0600
+            handle, partial = tempfile.mkstemp(".kv.part", path.stem, self._folder)  # mode 0600
             with os.fdopen(handle, "wb") as file:
                 check = 0
                 for part in parts:
                     file.write(part)
                     check = zlib.crc32(part, check)
                 file.write(check.to_bytes(4))
-            entry.file = Path(partial).replace(self._folder / f"{name}.kv")
-            entry.lengths_on_disk = tuple(length for length, _ in kept[1:])
+            Path(partial).replace(path)
         except OSError as error:
             print(f"A prefix was not saved in {self._folder}: {error.strerror}", file=sys.stderr)
             if partial:
@@ -97,6 +118,7 @@ class CacheFolder:
 
     def read(self, entry: SavedPrefix) -> SavedPrefix | None:
         assert entry.file
+        self.wait()
         with suppress(OSError):
             with suppress(*_DAMAGED), entry.file.open("rb") as file:
                 check, head, keys = self._read_head(file)

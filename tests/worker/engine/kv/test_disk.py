@@ -1,4 +1,6 @@
 import stat
+import tempfile
+import threading
 from random import Random
 
 import numpy as np
@@ -16,7 +18,8 @@ def entry(seed):
 
 def test_files_are_private_and_belong_to_their_settings(tmp_path):
     folder = tmp_path / "cache"
-    CacheFolder(folder, 10**6, "ours").write(entry(1))
+    (first := CacheFolder(folder, 10**6, "ours")).write(entry(1))
+    first.wait()
     assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, *folder.iterdir())] == [0o700, 0o600]
     assert CacheFolder(folder, 10**6, "other").entries() == []
     later = CacheFolder(folder, 10**6, "ours")
@@ -45,6 +48,16 @@ def test_a_file_with_any_damage_is_dropped(tmp_path, cut):
         written.file.write_bytes(data[:at] if cut else data)
         assert [folder.read(found) for found in folder.entries()] in ([], [None])
         assert not written.file.exists()
+
+
+def test_a_write_does_not_wait_for_the_disk_and_a_read_waits_for_the_write(tmp_path, monkeypatch):
+    disk_answers, make_file = threading.Event(), tempfile.mkstemp
+    folder = CacheFolder(tmp_path, 10**6, "ours")
+    monkeypatch.setattr(tempfile, "mkstemp", lambda *a: disk_answers.wait(20) and make_file(*a))
+    folder.write(written := entry(1))
+    assert not written.file.exists()
+    threading.Timer(0.05, disk_answers.set).start()
+    assert folder.read(written).whole.state.tolist() == [1] * 1000
 
 
 def test_a_folder_that_cannot_be_made_is_named(llama):
