@@ -6,12 +6,13 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
-import pytest
 
 from tests.kit import fork, shapes
 from tests.kit.cards import NO_REAL_CARDS, Cards
-from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line, gone, user
+from tests.kit.scores import REAL_TOLERANCE, real_scores
+from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line, gone
 
 
 class Lending:
@@ -39,12 +40,7 @@ class Lending:
 
 
 def test_two_lenders_run_real_weights_and_a_second_model_as_a_local_run_does(server, llama, cards):
-    def answer(running):
-        body = {"messages": user("Name the capital of France, and describe it."), "max_tokens": 16}
-        reply = running.ask("chat/completions", model=CHAT, temperature=0, logprobs=True, **body)
-        return reply["choices"][0]["logprobs"]["content"]
-
-    with Lending() as cpu, Lending(env=cards(psutil.virtual_memory().total >> 20).env) as card:
+    with Lending() as cpu, Lending(env=cards(8192).env) as card:
         assert "Lending CPU" in cpu.printed and "Lending CARD0" in card.printed
         rpc = f"--rpc={cpu.address},{card.address}"
         with Running(
@@ -52,10 +48,10 @@ def test_two_lenders_run_real_weights_and_a_second_model_as_a_local_run_does(ser
         ) as far:
             places = [used["description"] for used in far.card(CHAT)["worker"]["cards"]]
             assert places == [cpu.address, card.address]
-            lent, local = answer(far), answer(server)
-            assert [token["token"] for token in lent][:8] == [token["token"] for token in local][:8]
-            for one, other in zip(lent[:8], local, strict=False):
-                assert one["logprob"] == pytest.approx(other["logprob"], abs=0.15)
+            assert np.abs(real_scores(far) - real_scores(server)).mean() < REAL_TOLERANCE
+            counting = {"prompt": "1, 2, 3, 4, 5, 6,", "temperature": 0, "max_tokens": 6}
+            for running in (far, server):
+                assert running.complete(CHAT, **counting)[0]["text"] == " 7, 8,"
             assert len(far.complete("llama", "Hello", n=3, max_tokens=8)) == 3
             assert len(json.loads(cortexlite("doctor", "--json", rpc).stdout)["gpus"]) == 2
 

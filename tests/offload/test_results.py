@@ -14,6 +14,7 @@ import pytest
 from cortexlite.ipc.loading import Prices
 from tests.kit import images, tiny
 from tests.kit.cards import Cards
+from tests.kit.scores import REAL_TOLERANCE, real_scores
 from tests.kit.server import CHAT, EMBEDDER, RERANKER, Running, cortexlite, user, with_prices
 
 REAL = bool(os.environ.get("TEST_REAL_CARDS"))
@@ -151,9 +152,9 @@ def test_an_image(placed, cpu):
     check_place(placed, "seeing")
 
 
-def test_real_weights_chat_and_a_seed_holds(placed):
+def test_real_weights_chat_and_a_seed_holds(placed, cpu):
+    assert np.abs(real_scores(placed) - real_scores(cpu)).mean() < REAL_TOLERANCE
     ask = user("What is the capital of France?")
-    assert "Paris" in placed.chat(CHAT, ask, temperature=0, max_tokens=10)[0]["text"]
     assert len(placed.chat(CHAT, ask, n=2, max_tokens=6, seed=7)) == 2  # asked twice, and compared
     check_place(placed, CHAT)
 

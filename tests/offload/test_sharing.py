@@ -2,13 +2,23 @@
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 import pytest
 
 from tests.kit import fork, shapes
-from tests.kit.server import EMBEDDER, Running, cortexlite, eventually, failure_line, held_in
+from tests.kit.server import (
+    EMBEDDER,
+    Running,
+    cortexlite,
+    eventually,
+    failure_line,
+    held_in,
+    with_limits,
+)
 
 # Each model takes 340 MiB, and 20 KiB for each token of context. A card keeps 1,024 MiB free.
 HOLDS_ONE, HOLDS_TWO = 1600, 2200
@@ -104,14 +114,18 @@ def test_layers_that_were_asked_for_and_do_not_fit_are_an_error(folder, cards):
     assert "not enough memory" in failure_line(result)
 
 
-def test_prices_are_timed_once_and_a_damaged_file_is_replaced(llama, cards, tmp_path):
+def test_prices_are_timed_once_so_a_seed_holds_and_a_damaged_file_is_replaced(
+    llama, cards, tmp_path
+):
     env, file = cards(4096).env | {"CORTEXLITE_HOME": str(tmp_path)}, tmp_path / "prices.json"
     file.write_text("{")
     with Running(llama, env=env) as server:
         (prices,) = json.loads(first := file.read_text())["prices"].values()
         assert prices["one_row"] > 0
+        body = {"model": "llama", "prompt": "abc" * 20, "seed": 1, "logprobs": 1, "max_tokens": 40}
+        choices = server.ask("completions", **body)["choices"]
         server.ask("models/stop", model="llama")
-        server.ask("completions", model="llama", **SHORT)
+        assert server.ask("completions", **body)["choices"] == choices
         assert file.read_text() == first
 
 
@@ -121,3 +135,31 @@ def test_a_model_too_large_for_the_host_takes_the_card_even_from_a_named_one(fol
     with Running(*flags, env=cards(HOLDS_ONE, instant=True).env, **small_host) as server:
         server.ask("completions", model="b", **SHORT)
         assert server.loaded() == {"b"} and whole(server, "b")
+
+
+def test_a_worker_that_waits_for_its_card_is_not_taken_for_hung(llama, cards):
+    impatient = with_limits(IDLE_HANG_SECONDS=1)
+    with Running(llama, env=cards(4096).env, **impatient) as server, ThreadPoolExecutor() as pool:
+        (worker := server.worker("llama")).suspend()
+        reply = pool.submit(server.ask, "completions", model="llama", **SHORT)
+        time.sleep(2.5)
+        worker.resume()
+        assert reply.result()
+
+
+def test_a_named_model_that_is_stopped_and_started_while_it_is_measured_loads(
+    llama, cards, tmp_path
+):
+    with (
+        Running(llama, "--cache-dir", tmp_path / "cache", env=cards(4096).env) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        server.ask("models/stop", model="llama")
+        calls = [pool.submit(server.ask, "models/start", model="llama")]
+        (measuring,) = eventually(psutil.Process(server.process.pid).children)
+        measuring.suspend()
+        for action in ("stop", "start"):
+            calls.append(pool.submit(server.ask, f"models/{action}", model="llama"))
+            time.sleep(0.2)
+        measuring.resume()
+        assert [call.result(30)["status"] for call in calls] == ["loaded", "unloaded", "loaded"]

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from cortexlite.server.app import ROUTES
 from tests.kit import tiny
+from tests.kit.cards import Cards
 from tests.kit.images import parts, plain, saved
 from tests.kit.server import CHAT, Running
 
@@ -266,3 +267,9 @@ def test_images_are_picked_pasted_and_dropped(visit, tmp_path):
         assert content == parts(*[file.read_bytes()] * 3, "?")
         page.reload()
         expect(page.locator("#turns img")).to_have_count(3)
+
+
+def test_it_says_where_a_model_lies_and_why(visit, llama, tmp_path):
+    with Running(llama, "--gpu-layers=2", env=Cards(tmp_path, 4096).env) as server:
+        row = visit(server).get_by_role("listitem").filter(has_text="CARD0 (virtual card), 2 of 3")
+        expect(row).to_contain_text("The GPU's layers were asked for.")
