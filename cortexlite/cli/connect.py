@@ -73,7 +73,7 @@ def _installed_cards() -> list[dict[str, Any]]:
     return [
         {"id": m.name, "capabilities": m.capabilities, "context_length": wanted_context(m, None)}
         for m in Library().installed()
-        if m.readable
+        if m.servable
     ]
 
 

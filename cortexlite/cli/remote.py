@@ -133,6 +133,6 @@ def stop(
 ) -> None:
     """Unload a model from a running server."""
     outcome = remote.call("models/stop", {"model": model})
-    name, was_loaded = outcome["model"], outcome["message"] == "Unloaded"
+    name, was_loaded = outcome["model"], outcome.get("was_loaded", True)  # an older server omits it
     message = f"Unloaded {name}" if was_loaded else f"{name} was not loaded"
     print_result(outcome, message, as_json=as_json)

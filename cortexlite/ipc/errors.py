@@ -66,7 +66,13 @@ class ModelFailure(CortexliteError):
     """A model failed to load or to answer."""
 
 
-KINDS = {kind.__name__: kind for kind in CortexliteError.__subclasses__()}
+class Unservable(ModelFailure):
+    """A model's files or its catalog entry are at fault, so trying again cannot help."""
+
+
+KINDS: dict[str, type[CortexliteError]] = {
+    kind.__name__: kind for kind in (*CortexliteError.__subclasses__(), Unservable)
+}
 """By name, to rebuild an error that has crossed the pipe."""
 
 

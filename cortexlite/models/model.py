@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.jobs import ModelSettings, Sampling
 from cortexlite.ipc.loading import Layer, Sizes
 from cortexlite.models.catalog import CatalogEntry
@@ -58,16 +58,14 @@ class Model:
     @property
     def header(self) -> Header:
         if self.problem:
-            raise ModelFailure(f"{self.name} cannot be served. {self.problem}")
+            raise Unservable(f"{self.name} cannot be served. {self.problem}")
         header = read_header(self.files[0])
         if header.architecture == "clip":
-            raise ModelFailure(f"{self.files[0]} is a projector. Serve the model that it is for.")
+            raise Unservable(f"{self.files[0]} is a projector. Serve the model that it is for.")
         if header.metadata.get("general.type") == "adapter":
-            raise ModelFailure(
-                f"{self.files[0]} is a LoRA adapter. Serve its base, with --adapter."
-            )
+            raise Unservable(f"{self.files[0]} is a LoRA adapter. Serve its base, with --adapter.")
         if header.architecture in _DIFFUSION:
-            raise ModelFailure(
+            raise Unservable(
                 f"{self.name} cannot be served. It is a diffusion model, which does not write one "
                 "token after another."
             )
@@ -75,15 +73,27 @@ class Model:
         if self.app == "Ollama" and (
             header.architecture == "gptoss" or any(t.startswith("v.blk.") for t in header.tensors)
         ):
-            raise ModelFailure(f"{self.name} cannot be served. {OLLAMA_ONLY}")
+            raise Unservable(f"{self.name} cannot be served. {OLLAMA_ONLY}")
         return header
 
+    def check(self) -> None:
+        """Raise if a fault in its files, or in its adapter's, keeps it from being served."""
+        _ = self.header, self.settings
+        for part in self.files[1:]:
+            read_header(part)
+
     @property
-    def readable(self) -> bool:
+    def refusal(self) -> str | None:
+        """Why it cannot be served."""
         try:
-            return bool(self.header)
-        except ModelFailure:
-            return False
+            self.check()
+        except Unservable as error:
+            return error.message
+        return None
+
+    @property
+    def servable(self) -> bool:
+        return self.refusal is None
 
     @property
     def size(self) -> int:
@@ -133,7 +143,7 @@ class Model:
     def sees(self) -> bool:
         try:
             return self.projector is not None
-        except ModelFailure:
+        except Unservable:
             return False
 
     @property
@@ -141,7 +151,7 @@ class Model:
         entry, adapter = self.entry, companion(self.adapter) if self.adapter else None
         if adapter:
             if self.header.task != "generation":
-                raise ModelFailure(f"{self.name} has an adapter, and its base generates no text.")
+                raise Unservable(f"{self.name} has an adapter, and its base generates no text.")
             check_adapter(adapter, self.files, self.identity)
         return ModelSettings(
             template=entry.template,

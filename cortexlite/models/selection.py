@@ -98,7 +98,7 @@ class Selection:
 
 
 def _can_be_base(model: Model) -> bool:
-    return not model.adapter and model.readable and model.header.task == "generation"
+    return not model.adapter and model.servable and model.header.task == "generation"
 
 
 def _append(models: list[Model], model: Model, *, strict: bool) -> None:

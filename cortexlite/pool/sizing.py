@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from cortexlite.ipc.devices import device_names, shares
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Load, LoadOptions
 from cortexlite.models.gguf.companions import companion
 from cortexlite.models.model import Model
@@ -25,16 +25,16 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
     """A flag overrides the catalog's setting."""
     header, entry = model.header, model.entry
     if model.lacks:
-        raise ModelFailure(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
+        raise Unservable(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
     projector, why_no_vision = None, ""
     try:
         projector = model.projector
-    except ModelFailure as error:
+    except Unservable as error:
         if entry.projector:
             raise
         why_no_vision = error.message
     if model.draft and (header.task, model.draft.header.task) != ("generation", "generation"):
-        raise ModelFailure(
+        raise Unservable(
             f"{model.draft.name} cannot draft for {model.name}: both must generate text."
         )
     settled: dict[str, Any] = {

@@ -63,11 +63,17 @@ class PullState(Struct):
     error: str | None = None
 
 
+class ModelProblem(Struct):
+    name: str  # of a catalog entry, a model or a file
+    problem: str  # the cause and the fix
+
+
 class LibraryState(Struct):
     home: str  # a digest of the home path, so the CLI can tell if it shares the server's library
     catalog: list[PullableModel]  # only the models that are not served yet
     catalog_problem: str | None
     pulls: list[PullState]
+    problems: list[ModelProblem]
 
 
 class StartRequest(ModelRequest):
@@ -88,6 +94,10 @@ class Outcome(Struct):
     status: str
     model: str
     message: str
+
+
+class StopOutcome(Outcome):
+    was_loaded: bool
 
 
 class DeletedModel(Struct):

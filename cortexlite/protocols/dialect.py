@@ -7,6 +7,7 @@ from cortexlite.ipc import errors
 
 _STATUSES: dict[type[errors.CortexliteError], int] = {
     errors.InvalidInput: 400,
+    errors.Unservable: 400,
     errors.Unauthorized: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,

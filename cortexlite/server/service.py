@@ -77,9 +77,13 @@ class Service:
             self._sees = await asyncio.to_thread(any, (model.sees for model in models))
         return limits.IMAGE_BODY_BYTES if self._sees else limits.BODY_BYTES
 
-    async def readable_models(self) -> list[Model]:
+    async def servable_models(self) -> list[Model]:
         models = await self.models()
-        return await asyncio.to_thread(lambda: [model for model in models if model.readable])
+        return await asyncio.to_thread(lambda: [model for model in models if model.servable])
+
+    async def problems(self, models: list[Model]) -> dict[str, str]:
+        """By name: what is wrong with each bad model among these, and its fix."""
+        return await asyncio.to_thread(lambda: {m.name: why for m in models if (why := m.refusal)})
 
     async def model(self, name: str, task: Task | None = None) -> Model:
         model = named(name, self._known)
@@ -98,7 +102,7 @@ class Service:
         """With no name: the only text-generation model that is loaded, or else the only one."""
         if name:
             return await self.model(name)
-        models = [m for m in await self.readable_models() if m.header.task == "generation"]
+        models = [m for m in await self.servable_models() if m.header.task == "generation"]
         loaded = [model for model in models if self.pool.current(model)]
         if len(loaded) == 1:
             return loaded[0]

@@ -141,6 +141,4 @@ def test_a_changed_source_frees_its_worker_and_a_missing_draft_is_named(hub, tin
         worker = server.worker("m")
         write_catalog(hub, entry.format("mamba") + "draft = 'smollm2-135m'")
         eventually(lambda: gone(worker.pid))
-        assert (
-            "cortexlite pull m" in server.refused("completions", 500, model="m", prompt="a").message
-        )
+        assert "cortexlite pull m" in server.refused("completions", model="m", prompt="a").message

@@ -25,7 +25,7 @@ from tests.kit.server import cortexlite, failure_line
 def test_a_damaged_file_says_what_is_wrong(llama, lab, new_path, damage, said):
     (path := new_path()).write_bytes(damage(llama.read_bytes()))
     assert said in failure_line(cortexlite("serve", path, "--port=0"))
-    assert said in lab.refused("completions", 500, model=path.stem, prompt="a").message
+    assert said in lab.refused("completions", model=path.stem, prompt="a").message
     assert "llama" in [model.id for model in lab.openai.models.list()]
     path.unlink()
 

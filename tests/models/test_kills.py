@@ -125,7 +125,7 @@ def pull_add_and_remove(step):
         cleanup.check_removable(kept)
         added.forget("second")
         model = Library().pull("acme/m", lambda progress: None)
-        assert model.readable
+        assert model.servable
         cleanup.remove(model)
         assert not [
             file for file in hub_cache().glob("models--acme--m/blobs/*") if file.stat().st_size

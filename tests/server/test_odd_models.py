@@ -13,12 +13,14 @@ def test_an_unspecified_pooling_type_is_a_chat_model(lab, says):
 
 def test_a_diffusion_model_is_called_one(lab, new_path):
     path = tiny._write(new_path(), "llada", {"attention.causal": False}, {}, (), (), {})
-    assert "diffusion" in lab.refused("completions", 500, model=path.stem, prompt="a").message
+    assert "diffusion" in lab.refused("completions", model=path.stem, prompt="a").message
+    problems = {p["name"]: p["problem"] for p in lab.http.get("/v1/library").json()["problems"]}
+    assert "diffusion" in problems[path.stem]
 
 
 def test_an_encoder_that_does_not_say_how_to_pool_is_refused(lab, says):
     model = says("a", metadata={"llama.attention.causal": False})
-    assert "pooling_type" in lab.refused("embeddings", 500, model=model, input="a").message
+    assert "pooling_type" in lab.refused("embeddings", model=model, input="a").message
 
 
 def test_suppressed_tokens_are_never_sampled(lab, says):

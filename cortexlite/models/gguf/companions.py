@@ -3,7 +3,7 @@
 from functools import lru_cache
 from pathlib import Path
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Companion
 from cortexlite.models.gguf.header import Header, read_header, role_of
 from cortexlite.models.reference import family, projectors, variants
@@ -14,7 +14,7 @@ def identity(*files: Path) -> str:
     try:
         statuses = [file.stat() for file in files]
     except OSError as error:
-        raise ModelFailure(f"{error.filename} cannot be read: {error.strerror}.") from None
+        raise Unservable(f"{error.filename} cannot be read: {error.strerror}.") from None
     return repr([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
 
 
@@ -55,10 +55,10 @@ def find_projector(weights: Path, header: Header) -> Path | None:
     for candidate in projectors_beside(weights):
         try:
             fitting.append(check_projector(candidate, weights, header))
-        except ModelFailure as error:
+        except Unservable as error:
             problem = problem or error
     if len({family(file.stem) for file in fitting}) > 1:
-        raise ModelFailure(
+        raise Unservable(
             f"{fitting[0].parent} has several projectors. Name one with 'projector' in a catalog."
         )
     if problem and not fitting:
@@ -69,11 +69,11 @@ def find_projector(weights: Path, header: Header) -> Path | None:
 def check_projector(file: Path, weights: Path, header: Header) -> Path:
     own = read_header(file)
     if role_of(file) != "projector" or not own.metadata.get("clip.has_vision_encoder"):
-        raise ModelFailure(f"{file} is not a projector for images.")
+        raise Unservable(f"{file} is not a projector for images.")
     # Outside the vision (v.) and audio (a.) encoders, some tensor must have the model's width.
     projection = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
     if projection and not any(header.width in shape for shape in projection):
-        raise ModelFailure(
+        raise Unservable(
             f"{file} is a projector for another model than {weights.name}: it makes no rows of "
             f"{header.width} numbers."
         )
@@ -85,18 +85,18 @@ def check_adapter(adapter: Companion, weights: tuple[Path, ...], _identity: str)
     """Fail unless the adapter fits these weights. `_identity` is theirs, and keys the cache."""
     own, base = read_header(Path(adapter.path)), read_header(weights[0])
     if role_of(Path(adapter.path)) != "adapter":
-        raise ModelFailure(f"{adapter.path} is not a LoRA adapter.")
+        raise Unservable(f"{adapter.path} is not a LoRA adapter.")
     if "adapter.alora.invocation_tokens" in own.metadata:
-        raise ModelFailure(f"{adapter.path} is an activated LoRA, which cannot be served.")
+        raise Unservable(f"{adapter.path} is an activated LoRA, which cannot be served.")
     refusal = f"{adapter.path} is an adapter for another base than {weights[0].name}"
     if own.architecture != base.architecture:
-        raise ModelFailure(f"{refusal}: it is for {own.architecture}, not {base.architecture}.")
+        raise Unservable(f"{refusal}: it is for {own.architecture}, not {base.architecture}.")
     shapes = {name: shape for file in weights for name, shape in read_header(file).shapes.items()}
     for name, a_shape in own.shapes.items():
         if name.endswith(".lora_a") and not name.startswith("token_embd"):
             target = name.removesuffix(".lora_a")
             if target not in shapes:
-                raise ModelFailure(f"{refusal}: it changes {target}, which the base lacks.")
+                raise Unservable(f"{refusal}: it changes {target}, which the base lacks.")
             shape = a_shape[:1] + own.shapes.get(f"{target}.lora_b", ())[1:2]
             if shape != shapes[target][:2]:
-                raise ModelFailure(f"{refusal}: its {target} is {shape}, not {shapes[target]}.")
+                raise Unservable(f"{refusal}: its {target} is {shape}, not {shapes[target]}.")

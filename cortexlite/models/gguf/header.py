@@ -15,7 +15,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.ipc.loading import Task
 
@@ -65,7 +65,7 @@ _SAMPLING_KEYS = {
 }
 
 
-class Damaged(ModelFailure):
+class Damaged(Unservable):
     """A file that is not a whole GGUF. `problem` is the message without its advice."""
 
     def __init__(self, problem: str, advice: str = "") -> None:
@@ -140,12 +140,12 @@ def read_header(path: Path, *, general_only: bool = False) -> Header:
         status = path.stat()
         return _read(path, status.st_size, status.st_mtime_ns, general_only)
     except OSError as error:
-        raise ModelFailure(f"{path} cannot be read: {error.strerror}.") from None
+        raise Unservable(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
     """What a file is for. One that cannot be read counts as a model, whose load then says why."""
-    with suppress(ModelFailure):
+    with suppress(Unservable):
         header = read_header(path, general_only=True)
         if header.architecture == "clip":
             return "projector"
@@ -178,7 +178,7 @@ class _Parser:
     def header(self, path: Path, general_only: bool) -> Header:
         version, tensor_count, entries = self._unpack("IQQ")
         if version not in (2, 3):
-            raise ModelFailure(f"{path} is GGUF version {version}, and only 2 and 3 can be read.")
+            raise Unservable(f"{path} is GGUF version {version}, and only 2 and 3 can be read.")
 
         metadata: dict[str, Any] = {}
         fills_middle = False

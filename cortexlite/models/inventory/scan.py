@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, NotFound
+from cortexlite.ipc.errors import CortexliteError, NotFound, Unservable
 from cortexlite.models.inventory import locations
 from cortexlite.models.inventory.other_apps import in_other_apps
 from cortexlite.models.model import Model
@@ -175,4 +175,4 @@ def _in_file(path: Path) -> list[Model]:
         return [Model(stem, (path.absolute(),))]
     if whole := in_folder(path.parent, f"{glob.escape(stem)}-?????-of-{path.stem[-5:]}"):
         return whole
-    raise ModelFailure(f"{path} is one part of a split model, and other parts are missing.")
+    raise Unservable(f"{path} is one part of a split model, and other parts are missing.")

@@ -12,11 +12,13 @@ from cortexlite.protocols.cortex import (
     Loaded,
     ModelCard,
     ModelList,
+    ModelProblem,
     ModelRequest,
     Outcome,
     PullableModel,
     PullRequest,
     StartRequest,
+    StopOutcome,
 )
 from cortexlite.protocols.openai.failures import OPENAI
 from cortexlite.protocols.reply import sse
@@ -31,7 +33,7 @@ table = Table(OPENAI)
 @table.route("GET", "/v1/models", reply=ModelList)
 async def list_models(exchange: Exchange) -> ModelList:
     """List the models, and which of them are loaded."""
-    return ModelList(await _cards(exchange.service, await exchange.service.readable_models()))
+    return ModelList(await _cards(exchange.service, await exchange.service.servable_models()))
 
 
 @table.route("GET", "/v1/models/{id}", reply=ModelCard)
@@ -59,11 +61,12 @@ async def start_model(exchange: Exchange, request: StartRequest) -> Outcome:
     return Outcome("loaded", model.name, f"{loaded}. {ready.why}" if ready.why else loaded)
 
 
-@table.route("POST", "/v1/models/stop", body=ModelRequest, reply=Outcome)
-async def stop_model(exchange: Exchange, request: ModelRequest) -> Outcome:
+@table.route("POST", "/v1/models/stop", body=ModelRequest, reply=StopOutcome)
+async def stop_model(exchange: Exchange, request: ModelRequest) -> StopOutcome:
     """Unload a model, once its replies have finished."""
     name, was_loaded = await exchange.service.stop(request.model)
-    return Outcome("unloaded", name, "Unloaded" if was_loaded else "It was not loaded")
+    message = "Unloaded" if was_loaded else "It was not loaded"
+    return StopOutcome("unloaded", name, message, was_loaded)
 
 
 @table.route("POST", "/v1/models/pull", body=PullRequest, reply=Outcome)
@@ -94,9 +97,10 @@ async def cancel_pull(exchange: Exchange, request: ModelRequest) -> Outcome:
 
 @table.route("GET", "/v1/library", reply=LibraryState)
 async def library(exchange: Exchange) -> LibraryState:
-    """List the catalog's models that are not served yet, and the pulls in the background."""
+    """List the catalog's models that are not served yet, the pulls, and what is wrong."""
     service = exchange.service
-    served = {name for model in await service.models() for name in (model.name, *model.aliases)}
+    models = await service.models()
+    served = {name for model in models for name in (model.name, *model.aliases)}
     offers = [
         PullableModel(
             name, entry.description, round(entry.download_gb * 1e9) if entry.download_gb else None
@@ -104,7 +108,10 @@ async def library(exchange: Exchange) -> LibraryState:
         for name, entry in service.library.catalog.items()
         if name not in served
     ]
-    return LibraryState(home_digest(), offers, service.library.problem, service.pulls.states)
+    problems = [ModelProblem(*found) for found in (await service.problems(models)).items()]
+    return LibraryState(
+        home_digest(), offers, service.library.problem, service.pulls.states, problems
+    )
 
 
 async def _cards(service: Service, models: list[Model]) -> list[ModelCard]:

@@ -82,7 +82,7 @@ async def embed_one(exchange: Exchange, request: OldEmbedRequest) -> OldEmbedded
 @table.route("GET", "/api/tags", reply=Tags)
 async def tags(exchange: Exchange) -> Tags:
     """List the models."""
-    found = await exchange.service.readable_models()
+    found = await exchange.service.servable_models()
     return Tags(await asyncio.to_thread(lambda: list(map(models.installed, found))))
 
 

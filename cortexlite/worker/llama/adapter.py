@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Companion
 from cortexlite.worker.llama.backend import recent_warnings
 from cortexlite.worker.llama.model import LlamaModel
@@ -39,5 +39,5 @@ class Adapters:
         handle = llama_cpp.llama_adapter_lora_init(self._model.handle, os.fsencode(path))
         if not handle:
             reason = " ".join(recent_warnings).rpartition("lora adapter: ")[2]
-            raise ModelFailure(f"{path} is not an adapter for {self._model.path}: {reason}")
+            raise Unservable(f"{path} is not an adapter for {self._model.path}: {reason}")
         return ctypes.cast(handle, ctypes.c_void_p).value or 0

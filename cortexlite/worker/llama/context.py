@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cortexlite.ipc.devices import OUT_OF_MEMORY
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import ModelFailure, Unservable
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
 from cortexlite.worker.llama.backend import recent_warnings
@@ -96,7 +96,7 @@ class Context:
         self.max_outputs = shape.outputs
         self._handle = open_context(model, load, shape)
         if load.task != "generation" and llama_cpp.llama_pooling_type(self._handle) <= 0:
-            raise ModelFailure(
+            raise Unservable(
                 f"{model.path} does not say how to pool its tokens into one vector. "
                 "Use a GGUF file that has a pooling_type."
             )

@@ -9,7 +9,7 @@ from typing import Any
 import llama_cpp
 
 from cortexlite.ipc.devices import OUT_OF_MEMORY, Placement
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, NoSpace
+from cortexlite.ipc.errors import CortexliteError, NoSpace, Unservable
 from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import ggml, recent_warnings
 from cortexlite.worker.llama.vocabulary import Vocabulary
@@ -100,11 +100,12 @@ def explain_failure(path: str) -> CortexliteError:
     """Make an error of llama.cpp's log, which is the only account of why a load failed."""
     log = " ".join(recent_warnings)
     if found := re.search(r"unknown model architecture: '(.*?)'", log):
-        return ModelFailure(
-            f"{path} has the architecture '{found[1]}', which this llama.cpp does not know."
+        return Unservable(
+            f"{path} has the architecture '{found[1]}', which this llama.cpp does not know. "
+            "Use another model, or a newer cortexlite."
         )
     if "not within the file bounds" in log:
-        return ModelFailure(f"{path} is cut short. Download it again.")
+        return Unservable(f"{path} is cut short. Download it again.")
     if OUT_OF_MEMORY.search(log):
         return NoSpace(
             f"There is not enough memory to load {path}. "
@@ -115,4 +116,4 @@ def explain_failure(path: str) -> CortexliteError:
         (" ".join(line.split()) for line in recent_warnings if "error" in line or "failed" in line),
         "llama.cpp gave no reason",
     )
-    return ModelFailure(f"{path} could not be loaded: {reason}")
+    return Unservable(f"{path} could not be loaded: {reason}")

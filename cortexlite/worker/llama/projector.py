@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import llama_cpp
 import numpy as np
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import ModelFailure, Unservable
 from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import log_callback, recent_warnings
 from cortexlite.worker.llama.context import BATCH_ROWS, MICRO_BATCH_ROWS, ImageRows
@@ -47,7 +47,7 @@ class Projector:
         self._handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not self._handle:
             reason = re.sub(r"^.*error: ", "", " ".join(" ".join(recent_warnings).split()))
-            raise ModelFailure(f"{path} is not a projector for {model.path}: {reason[:300]}")
+            raise Unservable(f"{path} is not a projector for {model.path}: {reason[:300]}")
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
         self._axes = 4 if mtmd.mtmd_decode_use_mrope(self._handle) else 1
         self._causal = not mtmd.mtmd_decode_use_non_causal(self._handle, None)

@@ -7,7 +7,7 @@ the input embeddings are looked up here, with the difference added, and fed in p
 import numpy as np
 from gguf import GGUFReader, ReaderTensor, dequantize
 
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.worker.llama.context import Floats
 from cortexlite.worker.llama.model import LlamaModel
 
@@ -26,7 +26,7 @@ class PairEmbeddings:
             return None
         tensors = {tensor.name: tensor for tensor in GGUFReader(model.path).tensors}
         if model.metadata("general.architecture") == "bert" and "cls.weight" not in tensors:
-            raise ModelFailure(
+            raise Unservable(
                 f"{model.path} lacks its pooler, so its scores would be wrong. "
                 "Serve the safetensors repo that it was made from."
             )

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from cortexlite.ipc.devices import Placement
-from cortexlite.ipc.errors import ModelFailure
+from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Load, Profile
 from cortexlite.worker.engine.speculation import draft_model
 from cortexlite.worker.llama.context import ContextShape
@@ -27,7 +27,7 @@ class Measurer:
         self._load = load
         self._on_cpu = LlamaModel(load.path, repack=False, dry_run=True)
         if load.task == "generation" and not self._on_cpu.autoregressive:
-            raise ModelFailure(
+            raise Unservable(
                 f"{load.path} is not a decoder-only model, and no other kind generates."
             )
         projector_bytes = load.projector.size + _ENCODER_BYTES if load.projector else 0
@@ -71,7 +71,7 @@ def _draft_bytes(load: Load, target: LlamaModel) -> int:
             # Models of one family pad their vocabularies to different sizes.
             own, other = (b"" if not p or p.startswith(b"[PAD") else p for p in pair)
             if own != other:
-                raise ModelFailure(
+                raise Unservable(
                     f"{draft.path} cannot draft for {load.name}, because their vocabularies "
                     f"differ: token {token} is {own.decode(errors='replace')!r} in one and "
                     f"{other.decode(errors='replace')!r} in the other."
