@@ -41,6 +41,13 @@ class Companion(Struct, frozen=True):
     identity: str  # changes whenever its files do
 
 
+class LongRope(Struct):
+    """A LongRoPE model rotates its keys in one way for short contexts, and another for long."""
+
+    short_context: int  # the longest that counts as short
+    key: str  # of that number in the model's metadata
+
+
 class CachePolicy(Struct):
     """What a model's kind of memory (attention, sliding window or recurrent) allows its cache."""
 
@@ -141,6 +148,7 @@ class Load(LoadOptions, tag=True, kw_only=True):
     weights: dict[int, int] = {}  # how many have each ggml type
     sizes: Sizes = field(default_factory=Sizes)
     identity: str = ""  # changes whenever the model's files do
+    long_rope: LongRope | None = None
     projector: Companion | None = None
     needs_projector: bool = False  # the catalog names one, so a bad one fails the load
     why_no_vision: str = ""  # why there is no projector

@@ -6,8 +6,9 @@ from msgspec.structs import asdict
 
 from cortexlite.ipc.devices import device_names, shares
 from cortexlite.ipc.errors import Unservable
-from cortexlite.ipc.loading import Load, LoadOptions
+from cortexlite.ipc.loading import Load, LoadOptions, LongRope
 from cortexlite.models.gguf.companions import companion
+from cortexlite.models.gguf.header import Header
 from cortexlite.models.model import Model
 from cortexlite.pool.machine import total_memory
 
@@ -61,11 +62,20 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         weights=header.weights,
         sizes=model.sizes,
         identity=model.identity,
+        long_rope=_long_rope(header),
         projector=companion(projector) if projector else None,
         needs_projector=bool(entry.projector),
         why_no_vision=why_no_vision,
         draft=companion(*model.draft.files) if model.draft and options.speculate else None,
     )
+
+
+def _long_rope(header: Header) -> LongRope | None:
+    if "rope_factors_long.weight" not in header.tensors:
+        return None
+    key = "rope.scaling.original_context_length"
+    short_context = header.number(key, default=header.number("context_length"))
+    return LongRope(short_context, f"{header.architecture}.{key}")
 
 
 def _setting(flag: object, in_catalog: object) -> object:

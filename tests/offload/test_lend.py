@@ -2,41 +2,16 @@
 
 import json
 import socket
-import tempfile
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
 
-from tests.kit import fork, shapes
+from tests.kit import shapes
 from tests.kit.cards import NO_REAL_CARDS, Cards
+from tests.kit.lending import Lending
 from tests.kit.scores import REAL_TOLERANCE, real_scores
 from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line, gone
-
-
-class Lending:
-    def __init__(self, *flags, env=None, port=0):
-        self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        with open("/dev/null") as nothing:  # noqa: PTH123
-            streams = nothing, self._output, self._output
-            arguments = ["lend", f"--port={port}", *flags]
-            self.process = fork.start(arguments, NO_REAL_CARDS | (env or {}), streams)
-        eventually(lambda: "Listening on " in self.printed and self.printed.endswith("\n"))
-        self.address = self.printed.split()[-1]
-        self.port = int(self.address.partition(":")[2])
-
-    @property
-    def printed(self):
-        return Path(self._output.name).read_text()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.process.kill()
-        self.process.wait()
-        self._output.close()
 
 
 def test_two_lenders_run_real_weights_and_a_second_model_as_a_local_run_does(server, llama, cards):

@@ -1,6 +1,7 @@
 """Finds the compiled kernels that this processor runs, and hooks them into llama.cpp."""
 
 import ctypes
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,8 +31,14 @@ class KernelLibrary:
                 f"and this is {binding} with {commit}"
             )
         self.name = name
+        self._file = folder / f"{name}{_SUFFIX}"
         self.native = _open(folder, name)
         self.native.count_nodes.restype = ctypes.c_int64
+
+    @property
+    def digest(self) -> str:
+        """It changes with each release of the kernels, since their last bits may."""
+        return hashlib.sha256(self._file.read_bytes()).hexdigest()
 
     @property
     def nodes(self) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import llama_cpp
@@ -32,12 +33,14 @@ class LlamaModel:
         repack: bool = True,
         vocabulary_only: bool = False,
         dry_run: bool = False,
+        metadata: Mapping[str, int] | None = None,
     ) -> None:
-        """A `dry_run` model is for measuring: it and its contexts take no memory."""
+        """A `dry_run` model and its contexts take no memory. `metadata` overrides the file's."""
         params = llama_cpp.llama_model_default_params()
         self._place(params, placement)
         params.use_extra_bufts = repack
         params.vocab_only = vocabulary_only
+        params.kv_overrides = _metadata_overrides(metadata or {})
         if dry_run:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         recent_warnings.clear()
@@ -94,6 +97,15 @@ class LlamaModel:
         buffer = ctypes.create_string_buffer(256)
         size = llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace") if size >= 0 else None
+
+
+def _metadata_overrides(metadata: Mapping[str, int]) -> Any:
+    """The array's last entry keeps an empty key, which ends it."""
+    overrides = (llama_cpp.llama_model_kv_override * (len(metadata) + 1))()
+    for override, (key, number) in zip(overrides, metadata.items(), strict=False):
+        override.tag, override.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()
+        override.value.val_i64 = number
+    return overrides
 
 
 def explain_failure(path: str) -> CortexliteError:

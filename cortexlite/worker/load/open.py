@@ -1,7 +1,10 @@
 """Puts a model on its devices and builds the runner that serves it."""
 
+from pathlib import Path
+
 from cortexlite.ipc.devices import Placement
 from cortexlite.ipc.loading import Build, Load, Prices, Probe, Profile, Ready
+from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.packer import CARD_PACK, CPU_PACK
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.step_budget import LLAMA_CPU, OUR_CPU, on_cards
@@ -14,6 +17,7 @@ from cortexlite.worker.llama.backend import features
 from cortexlite.worker.llama.context import Context
 from cortexlite.worker.llama.model import ON_THE_CPU, LlamaModel
 from cortexlite.worker.llama.projector import Projector
+from cortexlite.worker.load.cache_key import cache_key
 from cortexlite.worker.load.cards import unused_cards
 from cortexlite.worker.load.measure import draft_load
 from cortexlite.worker.load.prices import measure_prices, warm_up
@@ -22,6 +26,7 @@ from cortexlite.worker.tasks.generate import GenerationRunner
 from cortexlite.worker.tasks.runner import Emit, Runner
 
 _EVERY_LAYER = 999
+_ANY_CELLS = 2**31 - 1
 _DRAFT_OVERHEAD = 0.03  # of a draft model's step on the CPU, beyond its share of the weights
 
 
@@ -40,7 +45,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     # A card cannot take up weights that llama.cpp has repacked for the CPU.
     repack = kernels.repacks(load.weights) and not profile.cards
     with devices.borrowing(load.lenders if profile.cards else []):
-        model = LlamaModel(load.path, profile.placement, repack=repack)
+        model = LlamaModel(load.path, profile.placement, repack=repack, metadata=_rope(load))
     prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
     runner: Runner
     prices = None
@@ -62,6 +67,13 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         prices=prices,
     )
     return runner, prompt_builder, ready
+
+
+def _rope(load: Load) -> dict[str, int]:
+    """Metadata that keeps a short context's rotation, since llama.cpp picks one by the KV cells."""
+    if load.long_rope and load.context <= load.long_rope.short_context:
+        return {load.long_rope.key: _ANY_CELLS}
+    return {}
 
 
 def _generation_runner(
@@ -88,9 +100,11 @@ def _generation_runner(
         cost = prices.draft / prices.one_row if prices else _draft_cost_on_cpu(load)
         vocabulary = min(small.vocabulary.size, model.vocabulary.size)
         draft = DraftModel(draft_context, vocabulary, cost, recurrent=small.recurrent)
-    runner = GenerationRunner(
-        model, context, load, prompt_builder, emit, step_budget, kernels.name, draft
-    )
+    disk = None
+    if load.cache_dir:
+        key = cache_key(load, profile, kernels, skips_idle_cells=context.skips_idle_cells)
+        disk = CacheFolder(Path(load.cache_dir), load.cache_dir_size, key)
+    runner = GenerationRunner(model, context, load, prompt_builder, emit, step_budget, disk, draft)
     return runner, prices
 
 

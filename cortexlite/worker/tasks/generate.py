@@ -1,7 +1,6 @@
 """Turns a generation job into sequences for the engine."""
 
 import secrets
-from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +22,6 @@ from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.input.chat import Prompt
 from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.llama.adapter import Adapters
-from cortexlite.worker.llama.backend import versions
 from cortexlite.worker.llama.context import Context
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.output.stops import IndentStops, Stops
@@ -40,20 +38,11 @@ class GenerationRunner(Engine):
         prompt_builder: PromptBuilder,
         emit: Emit,
         step_budget: StepBudget,
-        kernels: str,
+        disk: CacheFolder | None,
         draft: DraftModel | None,
     ) -> None:
         plan = load.profile
         assert plan
-        disk = None
-        if load.cache_dir:
-            devices = (
-                plan.placement.layers,
-                list(plan.placement.host_tensors),
-                context.skips_idle_cells,
-            )
-            shaping = load.identity, versions(), load.kv_type, kernels, devices, load.projector
-            disk = CacheFolder(Path(load.cache_dir), load.cache_dir_size, shaping)
         super().__init__(
             context,
             plan,

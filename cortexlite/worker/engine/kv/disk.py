@@ -38,13 +38,13 @@ class _Head(Struct):
 
 
 class CacheFolder:
-    def __init__(self, folder: Path, size: int, settings: object) -> None:
+    def __init__(self, folder: Path, size: int, settings: str) -> None:
         """`settings` is all that shapes a state. Other settings and models may share the folder."""
         self.size = size
         self._folder = folder
         self._writer = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
-        self._key = hashlib.sha256(repr(settings).encode()).hexdigest()
+        self._key = hashlib.sha256(settings.encode()).hexdigest()
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
