@@ -31,6 +31,7 @@ class ModelCard(Struct):
     dimensions: int | None  # of an embedder's vectors
     files_digest: str
     digest: str  # of its files and its settings
+    truncate: bool = False  # the catalog lets it drop the oldest turns of a long chat
     object: str = "model"
     owned_by: str = "cortexlite"
 
@@ -61,6 +62,7 @@ class PullState(Struct):
     planned: Progress | None = None
     model: str | None = None  # the model's name, once it is installed
     error: str | None = None
+    bytes_per_second: int | None = None  # of the download, once it has been measured
 
 
 class ModelProblem(Struct):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -13,6 +14,27 @@ from cortexlite.models.progress import Progress
 from cortexlite.protocols.cortex import PullState
 
 _KEPT = 64  # background pulls that are remembered, running or ended
+_MEASURE_SECONDS = 2
+
+
+class DownloadSpeed:
+    """Measured from one report to another, since a slow download reports only now and then."""
+
+    def __init__(self) -> None:
+        self.bytes_per_second: int | None = None
+        self._start: tuple[Progress, float] | None = None
+
+    def add(self, progress: Progress, now: float) -> None:
+        if progress.status != "downloading":
+            self.bytes_per_second = self._start = None
+        elif self._start is None or self._start[0].file != progress.file:
+            self._start = progress, now
+        else:
+            earlier, then = self._start
+            if now - then >= _MEASURE_SECONDS:
+                received = progress.completed - earlier.completed
+                self.bytes_per_second = round(received / (now - then))
+                self._start = progress, now
 
 
 class Pull:
@@ -20,6 +42,7 @@ class Pull:
 
     def __init__(self, library: Library, name: str, on_exit: Callable[[], object]) -> None:
         self.state = PullState(name)
+        self._speed = DownloadSpeed()
         self._cancelled = False
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[Progress | Exception | None] = asyncio.Queue()
@@ -34,7 +57,9 @@ class Pull:
     async def __anext__(self) -> Progress:
         update = await self._updates.get()
         if isinstance(update, Progress):
+            self._speed.add(update, time.monotonic())
             self.state.progress = update
+            self.state.bytes_per_second = self._speed.bytes_per_second
             if update.status == "planned":
                 self.state.planned = update
             return update

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import httpx2
 import pytest
@@ -29,7 +30,15 @@ def test_only_health_and_the_page_are_keyless(locked):
     assert error_of(without("GET", "/v1/models"), 401).code == "invalid_api_key"
     for wrong in ("Bearer", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", KEY, f"Basic {KEY}"):
         error_of(without("GET", "/v1/models", authorization=wrong), 401)
-    for path in ("/health", "/healthz", "/", "/docs", "/static/style.css"):
+    for path in (
+        "/health",
+        "/healthz",
+        "/v1/health",
+        "/v1/healthz",
+        "/",
+        "/docs",
+        "/static/style.css",
+    ):
         assert without("GET", path).status_code == 200
 
 
@@ -75,6 +84,29 @@ def test_a_foreign_origin_is_refused_before_anything_happens(locked, origin):
     assert "--allow-origin" in error_of(reply, 403).message
     assert "access-control-allow-origin" not in reply.headers
     assert locked.card("llama")["loaded"]
+
+
+def test_with_any_host_allowed_a_request_needs_none():
+    with Running("--allow-host=*") as server:
+        for origin, status in (("http://localhost", 200), ("http://other.example", 403)):
+            with socket.create_connection(server.address, 30) as connection:
+                connection.sendall(f"GET /health HTTP/1.0\r\nOrigin: {origin}\r\n\r\n".encode())
+                assert int(connection.recv(100).split()[1]) == status
+
+
+def test_a_poll_that_awaits_the_key_is_not_logged_but_a_wrong_key_is(locked):
+    polls = {
+        "awaiting": {},
+        "wrong-1": {"authorization": "Bearer a"},
+        "wrong-2": {"x-api-key": "a"},
+    }
+    for name, key in polls.items():
+        headers = key | {"x-poll": "1", "x-request-id": name}
+        httpx2.get(f"{locked.url}/v1/models", headers=headers, trust_env=False)
+    eventually(lambda: all(name in locked.log for name in polls))
+    lines = map(json.loads, locked.log.splitlines())
+    levels = [line["level"].lower() for line in lines if line.get("request_id") in polls]
+    assert levels == ["debug", "info", "info"]
 
 
 def test_another_address_needs_a_key_or_a_flag():

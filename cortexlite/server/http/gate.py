@@ -7,7 +7,7 @@ error into a reply, and writes the log line.
 import asyncio
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Unavailable
@@ -20,7 +20,7 @@ from cortexlite.server.service import Service
 
 log = logging.getLogger("cortexlite")
 
-_HEALTH = ("/health", "/healthz")
+_HEALTH = ("/health", "/healthz", "/v1/health", "/v1/healthz")
 _CLIENT_LEFT = 499  # nginx's status for it
 
 
@@ -60,9 +60,10 @@ class Gate:
 
     async def _handle(self, exchange: Exchange, scope: Any, receive: Any) -> None:
         headers = exchange.headers
-        self._access.check_host(headers.get("host", ""))
+        host = headers.get("host", "")  # HTTP/1.0 needs none
+        self._access.check_host(host)
         if (origin := headers.get("origin")) is not None:
-            self._access.check_origin(origin, headers["host"])
+            self._access.check_origin(origin, host)
             exchange.reply_headers |= {
                 "access-control-allow-origin": origin,
                 "access-control-expose-headers": "x-request-id, request-id, retry-after",
@@ -73,7 +74,7 @@ class Gate:
         if scope["path"] not in self._keyless:
             self._access.check_key(headers)
         if self._service.phase == "draining" and scope["path"] not in _HEALTH:
-            raise Unavailable("The server is shutting down.")
+            raise Unavailable("The server is shutting down.", code="draining")
         if not await self._bodies.read(exchange, receive):
             return
         # Route a HEAD as a GET. uvicorn's own scope still says HEAD, so it sends no body.
@@ -115,8 +116,14 @@ class Gate:
                 fields["prompt_per_second"], fields["completion_per_second"] = rates
         if exchange.failure:
             fields["reason"] = redacted_reason(exchange.failure)
-        polling = status == 200 and scope["method"] == "GET" and "x-poll" in exchange.headers
-        log.log(logging.DEBUG if polling else logging.INFO, "request", extra={"fields": fields})
+        quiet = _is_routine_poll(scope["method"], exchange.headers, status)
+        log.log(logging.DEBUG if quiet else logging.INFO, "request", extra={"fields": fields})
+
+
+def _is_routine_poll(method: str, headers: Mapping[str, str], status: int) -> bool:
+    """The page also polls while it waits for the key. A wrong key is never routine."""
+    awaits_key = status == 401 and "authorization" not in headers and "x-api-key" not in headers
+    return method == "GET" and "x-poll" in headers and (status == 200 or awaits_key)
 
 
 async def _preflight(exchange: Exchange) -> None:

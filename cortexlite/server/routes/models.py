@@ -140,4 +140,5 @@ def _card(model: Model, context: int, loaded: Loaded | None) -> ModelCard:
         loaded,
         model.dimensions,
         *model.digests,
+        bool(model.entry.truncate),
     )
