@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from cortexlite.ipc.errors import KINDS, CortexliteError
 
+WARNING = "cortexlite warns: "  # starts a line of the worker's stderr that the server should log
+
 Part = Literal["content", "reasoning", "call", "arguments"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 

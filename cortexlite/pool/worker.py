@@ -14,7 +14,7 @@ import psutil
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
-from cortexlite.ipc.events import Done, Event, Failed, Frame, Stats
+from cortexlite.ipc.events import WARNING, Done, Event, Failed, Frame, Stats
 from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
 from cortexlite.ipc.loading import Build, Greeting, Load, Opening, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
@@ -216,7 +216,10 @@ class Worker:
 
     async def _read_stderr(self, stderr: asyncio.StreamReader) -> None:
         async for line in stderr:
-            if text := line.decode(errors="replace").strip():
+            text = line.decode(errors="replace").strip()
+            if text.startswith(WARNING):
+                log.warning("%s: %s", self.name, text.removeprefix(WARNING))
+            elif text:
                 self._last_stderr_line = text[:300]
                 log.debug("%s: %s", self.name, text)
 

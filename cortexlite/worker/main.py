@@ -92,6 +92,7 @@ def _step_loop(
     pipe: Pipe, runner: Runner, inbox: Inbox, live: set[int], events: list[tuple[int, Event]]
 ) -> None:
     busy = False
+    reported = runner.stats()
     next_frame = time.monotonic()
     while True:
         earlier = len(events)  # none of these ends a job, or they would have been sent
@@ -103,11 +104,14 @@ def _step_loop(
         stats = runner.stats()
         busy = bool(stats.running or stats.waiting)
         ended = [job_id for job_id, event in events[earlier:] if isinstance(event, (Done, Failed))]
-        if ended or not busy or time.monotonic() >= next_frame:
+        # The server takes a frame for progress, so a step that only waited sends none.
+        progressed = bool(events) or stats != reported
+        if ended or not busy or (progressed and time.monotonic() >= next_frame):
             # A frame with no text starts no wait, so that a reply's first token is not delayed.
             has_text = any(not isinstance(event, Started) for _, event in events)
             next_frame = time.monotonic() + (_FRAME_SECONDS if has_text else 0)
             pipe.write(Frame(events, stats))
+            reported = stats
             live.difference_update(ended)
             events.clear()
 

@@ -1,7 +1,6 @@
 import json
 import struct
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -81,6 +80,16 @@ def test_a_picture_is_reused_and_another_of_its_size_is_not(eyes, folder, model)
     assert look(eyes, model, later)[0] == pytest.approx(warm, abs=0.02)
 
 
+@pytest.mark.parametrize("model", KINDS)
+def test_a_large_picture_gives_the_same_in_small_chunks_beside_a_stream(eyes, model):
+    messages = user(parts(word("a", size=(700, 560)), "?"))
+    alone, _ = look(eyes, model, messages)
+    eyes.ask("models/stop", model=model)
+    body = {"model": model, "prompt": "a", "max_tokens": 3000, "ignore_eos": True, "stream": True}
+    with eyes.http.stream("POST", "/v1/completions", json=body):
+        assert look(eyes, model, messages)[0] == pytest.approx(alone, abs=0.02)
+
+
 def test_every_dialect_sees_the_same_in_messages_and_in_tool_results(eyes):
     picture, body = plain("green"), {"model": "qwen2vl", "max_tokens": 1}
     block = {
@@ -143,22 +152,6 @@ def test_a_schema_holds_with_an_image(eyes):
         "qwen2vl", user(parts(plain("red"), "?")), guided_choice=["red", "blue"], n=3
     )
     assert {reply["text"] for reply in replies} <= {"red", "blue"}
-
-
-def test_a_stream_moves_on_between_slices(eyes):
-    many = user(parts(*(plain((shade, 0, 0), (280, 280)) for shade in range(20)), "?"))
-    body = {"model": "llama", "prompt": "a", "max_tokens": 1500, "ignore_eos": True, "stream": True}
-    with (
-        eyes.http.stream("POST", "/v1/completions", json=body) as stream,
-        ThreadPoolExecutor() as pool,
-    ):
-        seeing, moved = pool.submit(look, eyes, "llama", many), 0
-        for line in stream.iter_lines():
-            moved += line.startswith("data: {")
-            if seeing.done():
-                break
-    assert seeing.result()
-    assert moved > 19 * 3
 
 
 def vast():

@@ -13,6 +13,7 @@ Nothing here calls a model, so tests need none.
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
@@ -83,7 +84,7 @@ class Scheduler:
         while self._preempted:
             sequence = self._preempted[0]
             prefix = self._cached_prefix(sequence)
-            if not self._fits(sequence, prefix):
+            if not self._fits(sequence, prefix) or self._waits_for_disk(sequence, prefix):
                 return
             self._start(self._preempted.popleft(), prefix)
         turns = deque(self._waiting)
@@ -93,7 +94,9 @@ class Scheduler:
             if (candidate := self._next_of(job)) is None:
                 continue
             sequence, prefix = candidate
-            if self._fits(sequence, prefix):
+            if not self._fits(sequence, prefix):
+                passed_one = True  # its job stays at the front of the line
+            elif not self._waits_for_disk(sequence, prefix):
                 self._start(sequence, prefix)
                 self._overtakes = self._overtakes + 1 if passed_one else 0
                 queue = self._waiting.pop(job)
@@ -101,8 +104,6 @@ class Scheduler:
                 if queue:  # the job goes to the back of the line
                     self._waiting[job] = queue
                     turns.append(job)
-            else:
-                passed_one = True  # its job stays at the front of the line
             if self._overtakes >= _MOST_OVERTAKES:
                 return
 
@@ -116,18 +117,15 @@ class Scheduler:
             end = min([end, *(at for at in self.running[sequence].checkpoint_at if at > start)])
             if (size := min(end - start, budget)) > 0:
                 chunks.append((sequence, size))
-                self.running[sequence].last_prefill = next(self._ticks)
                 budget -= size
         return chunks
 
-    def plan_image(self) -> tuple[Sequence, Slice] | None:
-        """The image slice that has waited longest, if any prefill has reached one."""
+    def plan_images(self) -> Iterator[tuple[Sequence, Slice]]:
+        """The image slices that prefills have reached, starting with the longest wait."""
         for sequence in self._prefill_order():
             image_slice = sequence.prompt.next_slice(self.computed(sequence))
-            if image_slice and image_slice.start == self.computed(sequence):
-                self.running[sequence].last_prefill = next(self._ticks)
-                return sequence, image_slice
-        return None
+            if image_slice and image_slice.start <= self.computed(sequence):
+                yield sequence, image_slice
 
     def plan_decode(self) -> list[Sequence]:
         """The sequences to decode, after making room for every token that is known so far."""
@@ -152,6 +150,7 @@ class Scheduler:
 
     def prefilled(self, sequence: Sequence, tokens: int) -> None:
         running, start = self.running[sequence], self.computed(sequence)
+        running.last_prefill = next(self._ticks)
         self.cache.extend(running.slot, sequence.keys_between(start, start + tokens))
         if start + tokens in running.checkpoint_at:
             self.cache.checkpoint(running.slot)
@@ -190,10 +189,11 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
         cache, now = self.cache, time.perf_counter()
-        room = cache.cells - cache.pinned() - self._promised()
         slot = None
-        if len(sequence) <= room:
-            slot = cache.restore_saved(sequence.reusable_keys(), prefix.length, room)
+        if sequence.saved_prefix and (entry := sequence.saved_prefix.result()):
+            keys = sequence.reusable_keys()
+            slot = cache.restore(entry, keys, prefix.length, self._room_to_restore(sequence))
+        sequence.saved_prefix = None
         if slot is None:
             slot = cache.claim(prefix, len(sequence.prompt))
         self.running[sequence] = _Running(slot, self._plan_checkpoints(sequence, slot, prefix))
@@ -210,7 +210,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, status: SequenceStatus) -> None:
         self.cache.release(self.running.pop(sequence).slot, len(sequence.prompt))
-        sequence.status = status
+        sequence.status, sequence.image_rows = status, None
         self._most_running = self.cache.policy.slots
 
     # Admission.
@@ -238,6 +238,20 @@ class Scheduler:
         if self._has_running(sequence.job):
             needed += self.cache.cells // _RESERVE_ONE_CELL_IN
         return needed <= self.cache.cells and len(self.running) < self._most_running
+
+    def _room_to_restore(self, sequence: Sequence) -> int:
+        """A restored prefix shares no cells, so all of the sequence must fit."""
+        room = self.cache.cells - self.cache.pinned() - self._promised()
+        return room if len(sequence) <= room else 0
+
+    def _waits_for_disk(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Open the saved prefix that it should start from, if any. A file is read meanwhile."""
+        if sequence.saved_prefix is None:
+            keys, room = sequence.reusable_keys(), self._room_to_restore(sequence)
+            if not (entry := self.cache.worth_restoring(keys, prefix.length, room)):
+                return False
+            sequence.saved_prefix = self.cache.checkpoint_store.open(entry)
+        return not (sequence.saved_prefix and sequence.saved_prefix.done())
 
     def _next_of(self, job: int) -> tuple[Sequence, Prefix] | None:
         """A job's first waiting sequence that would gain nothing by waiting for a leader."""

@@ -1,6 +1,7 @@
 """A sequence is one choice of one prompt: its tokens so far, and how it picks the next."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
@@ -9,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cortexlite.worker.constraints.matcher import GrammarMatcher
+from cortexlite.worker.engine.kv.checkpoints import SavedPrefix
 from cortexlite.worker.engine.kv.keys import Keys, Slice
 from cortexlite.worker.engine.sampling.sampler import Sampler, largest, log_softmax
 from cortexlite.worker.llama.adapter import Adapter
-from cortexlite.worker.llama.context import Floats
+from cortexlite.worker.llama.context import Floats, ImageRows
 
 Ending = Literal["stop", "length"]
 
@@ -117,6 +119,8 @@ class Sequence:
     prefill_end: int = field(init=False)  # the last known token is left for the decode batch
     admission: Admission | None = None  # the first one, if it has been preempted since
     output: list[int] = field(default_factory=list)
+    saved_prefix: Future[SavedPrefix | None] | None = None  # that it will start from
+    image_rows: Future[ImageRows] | None = None  # of the slice that its prefill has reached
     begun: bool = False
     ending: Ending | None = None
 

@@ -3,25 +3,28 @@
 The scheduler decides what a batch holds. This file runs the batches on llama.cpp.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cortexlite.ipc.errors import NoSpace
 from cortexlite.ipc.events import Stats
 from cortexlite.ipc.loading import CachePolicy
+from cortexlite.worker.background import Background
 from cortexlite.worker.engine.kv.cache import KVCache
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
+from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.engine.scheduler import Scheduler
 from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
 from cortexlite.worker.engine.speculation.draft_model import DraftModel
 from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
-from cortexlite.worker.llama.context import CacheFull, Context, Floats, Run
+from cortexlite.worker.llama.context import CacheFull, Context, Floats, ImageRows, Run
 
 _MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
 _PREFILL_STEPS = 2  # a prefill batch uses up this many of them
-_STEPS_BETWEEN_SLICES = 8  # while another job streams, since an image slice takes dozens of steps
+_POLL_SECONDS = 0.005  # while every job waits for an image's encoding, or for the disk
 _MOST_IDLE_CELLS = 2048  # on backends whose attention also reads the cells of idle slots
 
 
@@ -44,7 +47,8 @@ class Engine:
         cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost
         self._speculator = Speculator(cost, draft_model) if speculate else None
         self._fail = fail
-        self._adapter_steps_left = self._steps_until_slice = 0
+        self._encoder = Background()  # of images
+        self._adapter_steps_left = self._batches = 0
         self._drafted = self._accepted = 0
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -61,8 +65,9 @@ class Engine:
         """Write all that is cached to disk."""
         for sequence in list(self._scheduler.running):
             self._scheduler.finish(sequence)
-        self._cache.make_room(self._cache.cells)
         self._cache.checkpoint_store.flush()
+        while self._cache.evict_oldest():
+            self._cache.checkpoint_store.flush()
 
     def step(self) -> None:
         try:
@@ -74,6 +79,7 @@ class Engine:
                 self._fail(job, NoSpace("The KV cache is full. Serve with a larger --context."))
 
     def _step(self) -> None:
+        batches_before = self._batches
         self._scheduler.admit()
         if not self._context.skips_idle_cells:
             self._cache.cap_idle(_MOST_IDLE_CELLS)
@@ -91,6 +97,9 @@ class Engine:
                     sequence.begin()
         if sequences := self._scheduler.plan_decode():
             self._decode(sequences)
+        in_background = self._encoder.running or self._cache.checkpoint_store.reader.running
+        if in_background and self._batches == batches_before:
+            time.sleep(_POLL_SECONDS)
 
     def _choose_adapter(self) -> None:
         scheduler = self._scheduler
@@ -129,6 +138,7 @@ class Engine:
                 start = self._scheduler.computed(sequence)
                 runs[sequence] = self._run(sequence, sequence.tokens(start, start + size), outputs)
         logits = self._context.decode(list(runs.values()))
+        self._batches += 1
         for sequence, run in runs.items():
             sequence.score_prompt(self._scheduler.computed(sequence), logits[: run.outputs])
             logits = logits[run.outputs :]
@@ -136,20 +146,31 @@ class Engine:
         return sum(len(run.tokens) for run in runs.values())
 
     def _prefill_image(self) -> None:
-        """Encode and decode one slice of an image, if one is due."""
-        self._steps_until_slice -= 1
-        if self._steps_until_slice > 0 and self._others_stream():
-            return
-        if planned := self._scheduler.plan_image():
-            sequence, image_slice = planned
-            with self._guard(sequence):
-                rows = image_slice.rows()
-            if sequence.status is not SequenceStatus.FINISHED:
-                slot = self._scheduler.slot(sequence)
-                self._context.decode_image(slot, self._cache.next_position(slot), rows)
-                self._scheduler.prefilled(sequence, image_slice.cells)
-            self._steps_until_slice = _STEPS_BETWEEN_SLICES
-            self._adapter_steps_left = 0
+        """Have slices of images encoded, and decode a chunk of the first that is ready."""
+        for sequence, image_slice in self._scheduler.plan_images():
+            sequence.image_rows = sequence.image_rows or self._encoder.start(image_slice.rows)
+            if sequence.image_rows and sequence.image_rows.done():
+                with self._guard(sequence):
+                    rows = sequence.image_rows.result()
+                if sequence.status is not SequenceStatus.FINISHED:
+                    self._decode_image(sequence, image_slice, rows)
+                return
+
+    def _decode_image(self, sequence: Sequence, whole: Slice, rows: ImageRows) -> None:
+        slot, start = (
+            self._scheduler.slot(sequence),
+            self._scheduler.computed(sequence) - whole.start,
+        )
+        # Without causal attention, each of a slice's rows sees all the others.
+        end = min(start + self._prefill_budget(), whole.cells) if rows.causal else whole.cells
+        self._context.decode_image(
+            slot, self._cache.position(slot, whole.start), rows.part(start, end)
+        )
+        self._batches += 1
+        self._scheduler.prefilled(sequence, end - start)
+        if end == whole.cells:
+            sequence.image_rows = None
+        self._adapter_steps_left -= _PREFILL_STEPS
 
     def _decode(self, sequences: list[Sequence]) -> None:
         drafts = [self._draft(sequence, len(sequences)) for sequence in sequences]
@@ -162,6 +183,7 @@ class Engine:
             if draft and self._cache.policy.recurrent:
                 undo[run.slot] = self._cache.undo_point(run.slot)
         logits = self._context.decode(runs)
+        self._batches += 1
         for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
             keys = sequence.keys_between(self._scheduler.computed(sequence), len(sequence))
             self._cache.extend(run.slot, [*keys, *draft])

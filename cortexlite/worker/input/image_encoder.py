@@ -1,4 +1,4 @@
-"""Images to placeholder tokens when a job arrives, and to embeddings when a step needs them."""
+"""Images to placeholder tokens when a job arrives, and to embeddings during its prefill."""
 
 import hashlib
 import threading
@@ -40,9 +40,9 @@ class ImageEncoder:
         self._lock = threading.Lock()
         # The caches are keyed by the digest of an image's file. The lock guards the first two.
         self._layouts: LRUCache[str, _Layout] = LRUCache(4 * limits.IMAGES)
-        # Decoded on arrival, so that the step loop seldom has to.
+        # Decoded on arrival, so that the encoder seldom has to.
         self._pixels: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
-        # Only the step loop uses these two.
+        # Only the thread that encodes uses these two.
         self._encoded: LRUCache[str, ImageRows] = LRUCache(
             _CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _CACHE_BYTES)
         )

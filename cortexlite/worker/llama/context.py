@@ -60,6 +60,12 @@ class ImageRows(NamedTuple):
     shift: NDArray[np.int32]
     causal: bool
 
+    def part(self, start: int, end: int) -> "ImageRows":
+        rows = slice(start, end)
+        return ImageRows(
+            self.embeddings[rows], self.origin[:, rows], self.shift[:, rows], self.causal
+        )
+
 
 class CacheFull(Exception):
     """llama.cpp found no cells for a batch, and has changed nothing."""

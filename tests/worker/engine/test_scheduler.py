@@ -1,5 +1,6 @@
 """The scheduler and the prefix cache over random arrivals, forks, cancellations and pressure."""
 
+import threading
 from itertools import count, groupby
 from random import Random
 
@@ -9,7 +10,8 @@ import pytest
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.ipc.loading import CachePolicy
 from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
-from cortexlite.worker.engine.kv.keys import keys_of
+from cortexlite.worker.engine.kv.disk import CacheFolder
+from cortexlite.worker.engine.kv.keys import Slice, keys_of
 from cortexlite.worker.engine.sampling.sampler import Sampler
 from cortexlite.worker.engine.sequence import (
     PromptScoring,
@@ -20,7 +22,7 @@ from cortexlite.worker.engine.sequence import (
 )
 from cortexlite.worker.engine.step import Engine
 from cortexlite.worker.engine.step_budget import StepBudget, StepCost
-from cortexlite.worker.llama.context import CacheFull
+from cortexlite.worker.llama.context import CacheFull, ImageRows, Run
 
 WAITING, PREFILLING, DECODING, PREEMPTED, FINISHED = SequenceStatus
 
@@ -79,6 +81,11 @@ class Cells:
             rows += [following(history[: end + 1], self.adapter) for end in ends]
             self.decoded += len(tokens)
         return np.eye(4, dtype=np.float32)[rows]
+
+    def decode_image(self, slot, position, rows):
+        """Each row stands for the token that it holds."""
+        first = position + int(rows.origin[0, 0])
+        self.decode([Run(slot, first, rows.embeddings[:, 0].astype(int).tolist(), 0)])
 
     def wait(self):
         pass
@@ -139,10 +146,12 @@ class Listener:
         self.endings += 1
 
 
-def start(cells, policy, chunk=16, budget=10**6, real_cells=None):
+def start(cells, policy, chunk=16, budget=10**6, real_cells=None, disk=None):
     memory = Cells(cells, policy, real_cells)
     step_budget = StepBudget(chunk, chunk // 2, cost=StepCost(batching=0.2, row=0.05))
-    checkpoint_store = CheckpointStore(budget, needs_checkpoints=policy.needs_checkpoints)
+    checkpoint_store = CheckpointStore(
+        budget, needs_checkpoints=policy.needs_checkpoints, disk=disk
+    )
     return memory, Engine(
         memory,
         policy,
@@ -297,17 +306,81 @@ def test_a_prompt_that_is_preempted_while_being_scored_gets_each_score_once():
 
 
 @pytest.mark.parametrize("recurrent", [True, False])
-@pytest.mark.parametrize("budget", [700, 3000, 10**6])
-def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(recurrent, budget):
-    random = Random(budget)
-    memory, engine = start(900, CachePolicy(3, recurrent), chunk=128, budget=budget)
+@pytest.mark.parametrize("budget", [0, 700, 3000, 10**6])
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(
+    recurrent, budget, on_disk, tmp_path
+):
+    random, disk = Random(budget), CacheFolder(tmp_path, 10**6, "") if on_disk else None
+    memory, engine = start(900, CachePolicy(3, recurrent), chunk=128, budget=budget, disk=disk)
     stems = [random.choices(range(4), k=500) for _ in range(4)]
     for number in range(30):
         prompts = [[*random.choice(stems)[: random.randrange(300, 500)], number % 4] for _ in "ab"]
         finish(engine, job(number, prompts, 2, 20))
         assert engine.stats().cells_used == memory.used
         assert sum(engine._cache.checkpoint_store._sizes.values()) <= budget
-    assert memory.restored or budget < 10**6
+    # With no memory for checkpoints, a recurrent state on disk serves only its own whole prompt.
+    assert memory.restored or not (budget == 10**6 or (on_disk and not recurrent))
+
+
+def test_others_are_served_while_a_prompt_is_read_from_disk(tmp_path, monkeypatch):
+    _, engine = start(
+        500, CachePolicy(4), chunk=128, budget=0, disk=CacheFolder(tmp_path, 10**6, "")
+    )
+    first, second = (Random(seed).choices(range(4), k=400) for seed in (1, 2))
+    finish(engine, job(0, [first], 1, 1))
+    finish(engine, job(1, [second], 1, 1))
+    disk_answers, read = threading.Event(), CacheFolder.read
+    monkeypatch.setattr(CacheFolder, "read", lambda *given: disk_answers.wait(20) and read(*given))
+    engine.add(again := job(2, [first], 1, 1))
+    engine.add(small := job(3, [[1]], 1, 1))
+    engine.step()
+    assert (again[0].status, small[0].status) == (WAITING, FINISHED)
+    disk_answers.set()
+    finish(engine, job(4, [[1]], 1, 1))
+    assert (again[0].reader.cached_tokens, again[0].output) == (399, expected_reply(again[0]))
+
+
+def with_image(sequences, cells, encoded, causal=True):
+    """The same job, where the prompt's tokens from the second on are the rows of an image."""
+    prompt, positions = sequences[0].prompt, np.arange(cells)[None]
+    rows = ImageRows(prompt.tokens[1 : cells + 1, None], positions, np.ones_like(positions), causal)
+    prompt.slices = [Slice(1, cells, cells, "image", lambda: encoded.wait(20) and rows)]
+    prompt.keys = keys_of(prompt.tokens, prompt.slices)
+    return sequences
+
+
+@pytest.mark.parametrize(("causal", "largest"), [(True, 16), (False, 200)])
+def test_others_are_served_while_an_image_is_encoded_and_between_its_chunks(causal, largest):
+    memory, engine = start(1000, CachePolicy(4))
+    encoded, prompt = threading.Event(), Random(0).choices(range(4), k=202)
+    engine.add(seeing := with_image(job(0, [prompt], 1, 1), 200, encoded, causal))
+    engine.step()
+    engine.add(small := job(1, [[1]], 1, 1))
+    engine.step()
+    assert (seeing[0].status, small[0].status) == (PREFILLING, FINISHED)
+    encoded.set()
+    batches = []
+    while busy(engine):
+        before = memory.decoded
+        engine.step()
+        batches.append(memory.decoded - before)
+    assert largest <= max(batches) <= largest + 1  # the last step also decodes a token
+    assert seeing[0].output == expected_reply(seeing[0])
+
+
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_a_prompt_goes_on_from_the_middle_of_an_image_that_a_cancelled_one_left(recurrent):
+    _, engine = start(1000, CachePolicy(4, recurrent))
+    (encoded := threading.Event()).set()
+    prompt = Random(0).choices(range(4), k=202)
+    engine.add(with_image(job(0, [prompt], 1, 1), 200, encoded))
+    while engine.stats().cells_used < 50:
+        engine.step()
+    engine.cancel(0)
+    assert (
+        finish(engine, with_image(job(2, [prompt], 1, 5), 200, encoded)).reader.cached_tokens == 65
+    )
 
 
 @pytest.mark.parametrize("length", [800, 1111, 1500, 1990])

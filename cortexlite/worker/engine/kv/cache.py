@@ -94,14 +94,17 @@ class KVCache:
         self._go_back(slot, length, forked=slot != source)
         return slot
 
-    def restore_saved(self, keys: Keys, cached: int, room: int) -> int | None:
-        """A slot restored from the checkpoint store, if that gains well over `cached` tokens."""
+    def worth_restoring(self, keys: Keys, cached: int, room: int) -> SavedPrefix | None:
+        """The checkpoint store's best entry, if it fits and gains well over `cached` tokens."""
         found, length = self.checkpoint_store.find(keys)
         if not found or len(found.keys) > room:
             return None
-        if length - cached < max(_WORTH_RESTORING, len(found.keys) // 32):
-            return None
-        if not (entry := self.checkpoint_store.open(found)) or (state := entry.whole.state) is None:
+        return found if length - cached >= max(_WORTH_RESTORING, len(found.keys) // 32) else None
+
+    def restore(self, entry: SavedPrefix, keys: Keys, cached: int, room: int) -> int | None:
+        """A slot with an opened entry's part of `keys`, unless things changed while it was read."""
+        state, length = entry.whole.state, self.checkpoint_store.usable_length(entry, keys)
+        if state is None or length <= cached or len(entry.keys) > room:
             return None
         checkpoints = [(c, c.state) for c in entry.checkpoints if c.length <= length]
         slot = self._empty_slot()
@@ -161,7 +164,7 @@ class KVCache:
 
     def truncate(self, slot: int, length: int) -> None:
         if length < self.lengths[slot]:
-            position = self._position(slot, length)
+            position = self.position(slot, length)
             self._context.truncate(slot, position)
             self._unplaced[slot] = length - position
             self.used -= self.lengths[slot] - max(length, int(self._shared[slot].max()))
@@ -195,7 +198,7 @@ class KVCache:
         self._evict(next(iter(self._idle)))
         return True
 
-    def _position(self, slot: int, length: int) -> int:
+    def position(self, slot: int, length: int) -> int:
         """The position that follows a slot's first `length` cells."""
         later = (
             unplaced(self._keys[slot, length : self.lengths[slot]]) if self._unplaced[slot] else 0
@@ -206,7 +209,7 @@ class KVCache:
         """Whether a slot can go on from its first `length` tokens without a checkpoint."""
         if length == self.lengths[slot] or not self.policy.needs_checkpoints:
             return True
-        earliest = max(0, self._position(slot, length) - self.policy.window)
+        earliest = max(0, self.position(slot, length) - self.policy.window)
         return not self.policy.recurrent and self._context.first_position(slot) <= earliest
 
     def _go_back(self, slot: int, length: int, *, forked: bool) -> None:

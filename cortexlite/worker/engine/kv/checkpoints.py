@@ -6,11 +6,14 @@ the least recently used state is dropped, or with --cache-dir goes to disk.
 """
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from cortexlite.worker.background import Background
 from cortexlite.worker.engine.kv.keys import Keys, common_length
 from cortexlite.worker.llama.context import State
 
@@ -66,6 +69,7 @@ class CheckpointStore:
         self.largest = max(budget, disk.size if disk else 0)
         self._needs_checkpoints = needs_checkpoints
         self._disk = disk
+        self.reader = Background()
         self._entries = disk.entries()[-_MOST_ENTRIES:] if disk else []  # least recently used first
         # In the same order. The keys are weak, so a checkpoint that nothing holds is not counted.
         self._sizes: WeakKeyDictionary[Checkpoint, int] = WeakKeyDictionary()
@@ -80,8 +84,6 @@ class CheckpointStore:
             for entry in [entry for entry in self._entries if entry.whole is oldest]:
                 self._write(entry)
                 entry.checkpoints = []
-                if not entry.file:
-                    self._entries.remove(entry)
             oldest.state = None
             del self._sizes[oldest]
 
@@ -90,7 +92,7 @@ class CheckpointStore:
 
     def add(self, entry: SavedPrefix) -> None:
         for old in list(self._entries):
-            covered = self._usable_length(entry, common_length(old.keys, entry.keys))
+            covered = self.usable_length(entry, old.keys)
             if covered + _NEGLIGIBLE >= len(old.keys):
                 self._entries.remove(old)
                 if self._disk and old.file:
@@ -105,32 +107,39 @@ class CheckpointStore:
 
     def find(self, keys: Keys) -> tuple[SavedPrefix | None, int]:
         """The entry that has the longest usable start of `keys`, and that length."""
-        found = ((e, self._usable_length(e, common_length(e.keys, keys))) for e in self._entries)
+        self._entries = [e for e in self._entries if e.file or e.whole.state is not None]
+        found = ((entry, self.usable_length(entry, keys)) for entry in self._entries)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
-    def open(self, entry: SavedPrefix) -> SavedPrefix | None:
-        """An entry with its states in memory. None if its file is gone or damaged."""
+    def open(self, entry: SavedPrefix) -> Future[SavedPrefix | None] | None:
+        """Start to get an entry's states. None while another's file is being read.
+
+        The result is None if its file is gone or damaged.
+        """
         self._entries.remove(entry)
-        opened: SavedPrefix | None = entry
-        if entry.whole.state is not None:
-            self.keep(entry.whole)
-        else:
-            opened = self._disk.read(entry) if self._disk and entry.file else None
-        if opened:
-            self._entries.append(entry)
+        self._entries.append(entry)
+        if self._disk and entry.whole.state is None:
+            return self.reader.start(partial(self._disk.read, entry))
+        self.keep(entry.whole)
+        opened: Future[SavedPrefix | None] = Future()
+        opened.set_result(entry)
         return opened
 
     def flush(self) -> None:
-        for entry in self._entries:
-            self._write(entry)
+        """Write all that is not on disk yet, one entry at a time so that none is left out."""
         if self._disk:
             self._disk.wait()
+            for entry in self._entries:
+                self._write(entry)
+                self._disk.wait()
 
     def _write(self, entry: SavedPrefix) -> None:
         if self._disk and not entry.file and entry.whole.state is not None:
             self._disk.write(entry)
 
-    def _usable_length(self, entry: SavedPrefix, common: int) -> int:
+    def usable_length(self, entry: SavedPrefix, keys: Keys) -> int:
+        """How many of the first `keys` an entry can restore."""
+        common = common_length(entry.keys, keys)
         if not self._needs_checkpoints or common == len(entry.keys):
             return common
         if entry.whole.state is None:

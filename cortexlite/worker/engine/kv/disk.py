@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 import zlib
-from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,13 +20,14 @@ import numpy as np
 from msgspec import Struct
 
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.events import WARNING
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, SavedPrefix
 from cortexlite.worker.engine.kv.keys import Keys
 
-VERSION = 2
+VERSION = 3
 _FILES = "[0-9a-f]" * 16 + "-*.kv*"
 _ABANDONED_SECONDS = 3600
-_MOST_PENDING = 2  # writes. Each holds its states in memory, beyond --cache-memory.
+_PENDING_BYTES = 2**30  # of the writes still to come. Those are in memory, beyond --cache-memory.
 _DAMAGED = (ValueError, msgspec.MsgspecError)
 
 
@@ -43,10 +43,10 @@ class CacheFolder:
         self.size = size
         self._folder = folder
         self._writer = ThreadPoolExecutor(1)
-        self._pending: deque[Future[None]] = deque()
+        self._pending: dict[Future[None], int] = {}  # each write's bytes
         self._key = hashlib.sha256(settings.encode()).hexdigest()
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_folder()
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InvalidInput(
@@ -70,7 +70,7 @@ class CacheFolder:
         return found
 
     def write(self, entry: SavedPrefix) -> None:
-        """Start writing it, on another thread, so that the steps go on meanwhile."""
+        """Start writing it, on another thread. If the disk is too far behind, it is left out."""
         kept = [
             (c.length, c.state) for c in (entry.whole, *entry.checkpoints) if c.state is not None
         ]
@@ -84,25 +84,29 @@ class CacheFolder:
             entry.keys.data,
             *(s.data for _, s in kept),
         ]
+        size = sum(part.nbytes for part in parts) + 4
+        self._pending = {write: n for write, n in self._pending.items() if not write.done()}
+        if self._pending and sum(self._pending.values()) + size > _PENDING_BYTES:
+            self._warn("the disk is still busy with earlier ones")
+            return
         name = f"{self._key[:16]}-{hashlib.sha256(entry.keys.data).hexdigest()[:32]}"
         entry.file = self._folder / f"{name}.kv"
         entry.lengths_on_disk = tuple(length for length, _ in kept[1:])
-        self.wait(leaving=_MOST_PENDING - 1)
-        self._pending.append(self._writer.submit(self._store, parts, entry.file))
+        self._pending[self._writer.submit(self._store, parts, size, entry.file)] = size
 
     def delete(self, file: Path) -> None:
         """After any write of it that is still to come."""
         self._writer.submit(file.unlink, missing_ok=True)
 
-    def wait(self, leaving: int = 0) -> None:
-        """Until no more than this many writes are unfinished."""
-        while len(self._pending) > leaving:
-            self._pending.popleft().result()
+    def wait(self) -> None:
+        """Until all that has been asked for so far is on the disk."""
+        self._writer.submit(lambda: None).result()
 
-    def _store(self, parts: list[memoryview], path: Path) -> None:
+    def _store(self, parts: list[memoryview], size: int, path: Path) -> None:
         partial = None
         try:
-            self._trim(sum(part.nbytes for part in parts) + 4)
+            self._make_folder()  # again, in case it was deleted to free the space
+            self._trim(size)
             handle, partial = tempfile.mkstemp(".kv.part", path.stem, self._folder)  # mode 0600
             with os.fdopen(handle, "wb") as file:
                 check = 0
@@ -112,11 +116,18 @@ class CacheFolder:
                 file.write(check.to_bytes(4))
             Path(partial).replace(path)
         except OSError as error:
-            print(f"A prefix was not saved in {self._folder}: {error.strerror}", file=sys.stderr)
+            self._warn(error.strerror)
             if partial:
                 Path(partial).unlink(missing_ok=True)
 
+    def _make_folder(self) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+
+    def _warn(self, why: str | None) -> None:
+        print(f"{WARNING}A prompt was not saved in {self._folder}: {why}.", file=sys.stderr)
+
     def read(self, entry: SavedPrefix) -> SavedPrefix | None:
+        """With its states. If its file is gone or damaged, None, and the entry forgets the file."""
         assert entry.file
         self.wait()
         with suppress(OSError):
@@ -130,6 +141,7 @@ class CacheFolder:
                     whole, *rest = map(Checkpoint, (length for length, _ in head.states), states)
                     return SavedPrefix(keys, whole, rest)
             entry.file.unlink()
+        entry.file = None
         return None
 
     def _read_head(self, file: BinaryIO) -> tuple[int, _Head, Keys]:

@@ -1,3 +1,4 @@
+import shutil
 import stat
 import tempfile
 import threading
@@ -6,9 +7,10 @@ from random import Random
 import numpy as np
 import pytest
 
+from cortexlite.worker.engine.kv import disk
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, SavedPrefix
 from cortexlite.worker.engine.kv.disk import CacheFolder
-from tests.kit.server import CHAT, Running, cortexlite, failure_line
+from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line
 
 
 def entry(seed):
@@ -58,6 +60,35 @@ def test_a_write_does_not_wait_for_the_disk_and_a_read_waits_for_the_write(tmp_p
     assert not written.file.exists()
     threading.Timer(0.05, disk_answers.set).start()
     assert folder.read(written).whole.state.tolist() == [1] * 1000
+
+
+def test_writes_that_a_slow_disk_cannot_take_are_left_out_and_logged(tmp_path, monkeypatch, capsys):
+    disk_answers, make_file = threading.Event(), tempfile.mkstemp
+    folder = CacheFolder(tmp_path, 10**6, "ours")
+    monkeypatch.setattr(tempfile, "mkstemp", lambda *a: disk_answers.wait(20) and make_file(*a))
+    monkeypatch.setattr(disk, "_PENDING_BYTES", 4000)
+    for seed in range(5):
+        folder.write(entry(seed))
+    disk_answers.set()
+    assert sorted(found.keys[0] for found in folder.entries()) == [0, 1, 2]
+    assert capsys.readouterr().err.count("the disk is still busy") == 2
+
+
+def test_a_deleted_folder_is_made_again_and_a_failed_write_is_logged(llama, tmp_path):
+    def leave(server, seed):
+        prompt = Random(seed).choices(range(256), k=400)
+        server.ask("completions", model="llama", prompt=prompt, max_tokens=1)
+
+    cache = tmp_path / "cache"
+    with Running(llama, "--context=512", "--cache-memory=0", "--cache-dir", cache) as server:
+        leave(server, 0)
+        cache.rmdir()
+        leave(server, 1)
+        eventually(lambda: list(cache.glob("*.kv")))
+        shutil.rmtree(cache)
+        cache.write_text("in the way")
+        leave(server, 2)
+        eventually(lambda: f"llama: A prompt was not saved in {cache}: File exists." in server.log)
 
 
 def test_a_folder_that_cannot_be_made_is_named(llama):
