@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -20,6 +22,27 @@ def word(text, colour="white", size=(512, 128)):
 def saved(picture, kind="PNG", **options):
     picture.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def chunk(kind, data):
+    """One of a PNG's."""
+    return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+
+def blank_png(width, height, depth=8, colour_type=2):
+    """A black one. Pillow would need all its pixels in memory."""
+    channels = {0: 1, 2: 3, 4: 2, 6: 4}[colour_type]
+    rows, packer = bytes(1 + width * channels * depth // 8), zlib.compressobj(1)
+    data = b"".join(packer.compress(rows) for _ in range(height)) + packer.flush()
+    return png_of(width, height, data, depth, colour_type)
+
+
+def png_of(width, height, data=b"", depth=8, colour_type=2):
+    """Without `data`, it only claims that size."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", data) + chunk(b"IEND", b"")
+    )
 
 
 def encoded(picture):

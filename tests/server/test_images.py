@@ -1,11 +1,9 @@
 import json
-import struct
-import zlib
 
 import pytest
 
 from tests.kit import tiny
-from tests.kit.images import encoded, parts, plain, saved, url, word
+from tests.kit.images import encoded, parts, plain, png_of, saved, url, word
 from tests.kit.server import Running, cortexlite, failure_line, user
 
 KINDS = ["qwen2vl", "llama", "gemma3", "lfm2"]
@@ -154,12 +152,6 @@ def test_a_schema_holds_with_an_image(eyes):
     assert {reply["text"] for reply in replies} <= {"red", "blue"}
 
 
-def vast():
-    header = b"IHDR" + struct.pack(">IIBBBBB", 12_000, 12_000, 8, 2, 0, 0, 0)
-    whole = saved(plain("red"))
-    return whole[:12] + header + zlib.crc32(header).to_bytes(4) + whole[33:]
-
-
 @pytest.mark.parametrize(
     ("given", "said"),
     [
@@ -170,9 +162,11 @@ def vast():
         (b"plain text", "not a PNG, JPEG, WebP or GIF"),
         (saved(word("a"))[:200], "damaged"),
         (saved(plain("red"), "TIFF"), "not a PNG, JPEG, WebP or GIF"),
-        (vast(), "120000000 pixels"),
+        (png_of(12_000, 12_000), "120000000 pixels"),
+        (png_of(1, 119_000_000), "a side may have 65535"),
+        (png_of(10_900, 10_900), "reading it would take 476 MB, past the limit of 400 MB"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_is_no_picture_is_a_400_that_names_its_part(eyes, given, said):
     error = eyes.refused(

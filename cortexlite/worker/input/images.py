@@ -2,23 +2,42 @@
 
 import base64
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
+from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as Pillow
-from PIL import ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import InvalidInput, format_size
+from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
 from cortexlite.ipc.jobs import Image
+from cortexlite.worker.cancellation import check_cancelled
+from cortexlite.worker.input.image_metadata import Stripped, TooManyParts, strip_metadata
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]*+=*+\s*")
 _LONGEST_SIDE = 4096  # no projector takes more
 _MAX_ASPECT_RATIO = 64  # a thinner strip is padded, or a projector would scale it to nothing
+_SHORTEST_DRAFT = 3072  # a JPEG's longest side, if it is scaled down as it is decoded
+_BAND_PIXELS = 2**20
+_FILE_COPIES = 5  # as base64 in the order and in the job, decoded, and without its metadata
+_EXIF_BYTES = 2**16  # all that a JPEG's segment can hold. The orientation comes early.
+_WHITE_16_BITS = 2**16 - 1
+_UPRIGHT = {  # by EXIF's orientation
+    2: Pillow.Transpose.FLIP_LEFT_RIGHT,
+    3: Pillow.Transpose.ROTATE_180,
+    4: Pillow.Transpose.FLIP_TOP_BOTTOM,
+    5: Pillow.Transpose.TRANSPOSE,
+    6: Pillow.Transpose.ROTATE_270,
+    7: Pillow.Transpose.TRANSVERSE,
+    8: Pillow.Transpose.ROTATE_90,
+}
 
 Pillow.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 warnings.simplefilter("error", Pillow.DecompressionBombWarning)  # a GIF can grow as it is read
@@ -46,24 +65,102 @@ def read_file(image: Image) -> bytes:
 def pixel_count(image: Image, file: bytes) -> int:
     """Read from the file's header, without decoding it."""
     with _reading(image):
-        width, height = Pillow.open(io.BytesIO(file), formats=_FORMATS).size
+        width, height = Pillow.open(io.BytesIO(strip_metadata(file).file), formats=_FORMATS).size
     return width * height
 
 
 def decode(image: Image, file: bytes) -> Pillow.Image:
     """The image upright and in RGB, on white. An animation gives its first frame."""
     with _reading(image):
-        bitmap: Pillow.Image = Pillow.open(io.BytesIO(file), formats=_FORMATS)
-        if bitmap.mode.startswith("I"):  # 16-bit grey, which converting would clip
-            bitmap = bitmap.convert("I").point(lambda value: value / 256)
-        if bitmap.has_transparency_data or bitmap.mode != "RGB":
-            bitmap = bitmap.convert("RGBA" if bitmap.has_transparency_data else "RGB")
-        bitmap.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), reducing_gap=1.0)
-        bitmap = ImageOps.exif_transpose(bitmap)
-    least = max(bitmap.size) // _MAX_ASPECT_RATIO
+        bitmap, exif = _read_scaled(image, file)
+    if (turn := _upright_turn(exif)) is not None:
+        bitmap = bitmap.transpose(turn)
+    if min(bitmap.size) >= (least := max(bitmap.size) // _MAX_ASPECT_RATIO):
+        return bitmap
     page = Pillow.new("RGB", (max(bitmap.width, least), max(bitmap.height, least)), "white")
-    page.paste(bitmap, mask=bitmap if bitmap.mode == "RGBA" else None)
+    page.paste(bitmap)
     return page
+
+
+def _read_scaled(image: Image, file: bytes) -> tuple[Pillow.Image, bytes | None]:
+    """The picture and its EXIF block. Its pixels at full size are freed on return."""
+    stripped = strip_metadata(file)
+    source = Pillow.open(io.BytesIO(stripped.file), formats=_FORMATS)
+    described = f"is {source.width} by {source.height} pixels"
+    if max(source.size) > limits.IMAGE_SIDE:
+        raise _refusal(image, f"{described}, and a side may have {limits.IMAGE_SIDE}. Crop it")
+    needed = _FILE_COPIES * len(file) + _coefficient_bytes(source, stripped)
+    source.draft(None, _within(source.size, _SHORTEST_DRAFT))  # a JPEG decodes to a half or less
+    needed += source.width * source.height * _bytes_per_pixel(source)
+    if needed > limits.IMAGE_MEMORY:
+        raise _refusal(
+            image,
+            f"{described}, and reading it would take {format_size(needed)}, past the limit of "
+            f"{format_size(limits.IMAGE_MEMORY)}. Scale it down",
+        )
+    return _scaled(source), stripped.exif or source.info.get("exif")
+
+
+def _coefficient_bytes(source: Pillow.Image, stripped: Stripped) -> int:
+    """libjpeg keeps every coefficient, at full size, of a picture that comes in several scans."""
+    if not isinstance(source, JpegImageFile):
+        return 0
+    if not source.info.get("progressive") and stripped.first_scan == source.layers:
+        return 0
+    samples = [across * down for _, across, down, _ in source.layer]
+    return 2 * source.width * source.height * sum(samples) // max(samples)
+
+
+def _bytes_per_pixel(source: Pillow.Image) -> int:
+    if source.format == "WEBP":
+        return 16  # libwebp has two canvases, and Pillow copies the result twice
+    if source.format == "GIF":
+        return 2  # the frame, and the background that follows it
+    return {"1": 1, "L": 1, "P": 1, "I;16": 2}.get(source.mode, 4)
+
+
+def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
+    scale = min(side / max(size), 1)
+    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+
+
+def _scaled(source: Pillow.Image) -> Pillow.Image:
+    """In RGB, within `_LONGEST_SIDE`. It goes band by band, so that no step copies all of it."""
+    result = Pillow.new("RGB", _within(source.size, _LONGEST_SIDE))
+    scale = source.height / result.height
+    reach = 2 * scale  # of the bicubic filter
+    rows = math.ceil(_BAND_PIXELS / source.width / scale)
+    for first in range(0, result.height, rows):
+        check_cancelled()
+        last = min(first + rows, result.height)
+        start, end = first * scale, min(last * scale, source.height)
+        top, bottom = max(int(start - reach), 0), min(math.ceil(end + reach), source.height)
+        band = _on_white(source.crop((0, top, source.width, bottom)))
+        box = 0, start - top, source.width, end - top
+        result.paste(band.resize((result.width, last - first), box=box), (0, first))
+    return result
+
+
+def _on_white(band: Pillow.Image) -> Pillow.Image:
+    if band.mode.startswith("I"):  # 16-bit grey, which converting would clip
+        levels = np.asarray(band)
+        if (clear := band.info.get("transparency")) is not None:
+            levels = np.where(levels == clear, _WHITE_16_BITS, levels)
+        return Pillow.fromarray((levels >> 8).astype(np.uint8)).convert("RGB")
+    if not band.has_transparency_data:
+        return band.convert("RGB")
+    page, layer = Pillow.new("RGB", band.size, "white"), band.convert("RGBA")
+    page.paste(layer, mask=layer)
+    return page
+
+
+def _upright_turn(exif: bytes | None) -> Pillow.Transpose | None:
+    """None if the picture is upright, or if its orientation cannot be read."""
+    with suppress(Exception):  # Pillow's parser raises many kinds
+        tags = Pillow.Exif()
+        tags.load((exif or b"")[:_EXIF_BYTES])
+        return _UPRIGHT[tags[ExifTags.Base.Orientation]]
+    return None
 
 
 @contextmanager
@@ -74,6 +171,12 @@ def _reading(image: Image) -> Iterator[None]:
         raise _refusal(
             image, f"has more than {limits.IMAGE_PIXELS} pixels. Scale it down"
         ) from None
+    except TooManyParts:
+        raise _refusal(image, f"has more than {limits.IMAGE_PARTS} chunks. Save it again") from None
+    except MemoryError:
+        raise NoSpace(f"There is too little memory to read '{image.where}'.", image.where) from None
+    except InvalidInput:
+        raise
     except UnidentifiedImageError:
         raise _refusal(image, "is damaged, or is not a PNG, JPEG, WebP or GIF image") from None
     except Exception as error:  # Pillow's decoders raise many kinds
