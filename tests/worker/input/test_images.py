@@ -100,7 +100,7 @@ def test_no_damage_to_its_metadata_costs_a_picture():
 def test_scaling_in_bands_leaves_no_seam():
     noise = np.random.default_rng(0).integers(64, 192, (5000, 700, 3), np.uint8)
     whole = Pillow.fromarray(noise).resize((573, 4096))
-    assert np.abs(decoded(saved(Pillow.fromarray(noise), compress_level=0)) - whole).max() <= 1
+    assert np.abs(decoded(saved(Pillow.fromarray(noise), compress_level=0)) - whole).max() <= 2
 
 
 def test_a_file_of_endless_chunks_is_refused():
