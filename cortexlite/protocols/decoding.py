@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import accumulate
 from typing import Annotated, Any, TypeVar
 
@@ -10,6 +11,7 @@ import msgspec
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.protocols.spelling import respelled, takes_any_case
 
 REFUSED = "A 400, unless it changes nothing."
 Unsupported = Annotated[Any, msgspec.Meta(description=REFUSED)]
@@ -35,7 +37,10 @@ def decode(body: bytes, kind: type[_T]) -> _T:
     _check_shape(body)
     body = replace_lone_surrogates(body).removeprefix(codecs.BOM_UTF8)
     try:
-        return msgspec.json.decode(body, type=kind)
+        if not takes_any_case(kind):
+            with suppress(msgspec.ValidationError):  # most requests need no respelling
+                return msgspec.json.decode(body, type=kind)
+        return msgspec.convert(respelled(msgspec.json.decode(body), kind), kind, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, path = str(error)[:1000].partition(" - at ")
         where = re.search(r"`\$\.(.*?)(\[\.\.\.\])?`", path)
@@ -90,8 +95,9 @@ def refuse_unsupported(request: object, harmless: dict[str, Iterable[object]]) -
     """Refuse each named field that is set to anything but null or one of its harmless values."""
     for name, values in harmless.items():
         if getattr(request, name) not in (None, *values):
-            raise InvalidInput(
-                f"'{name}' is not supported by this server. Leave it out.",
-                name,
-                "unsupported_parameter",
-            )
+            raise unsupported(name)
+
+
+def unsupported(param: str, way_out: str = "Leave it out.") -> InvalidInput:
+    message = f"'{param}' is not supported by this server. {way_out}"
+    return InvalidInput(message, param, "unsupported_parameter")

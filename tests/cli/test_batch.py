@@ -38,7 +38,7 @@ def test_each_kind_runs_and_each_bad_line_is_an_error_with_its_number(server, tm
             max_tokens=12,
         ),
         "",
-        request("text", model=CHAT, prompt="1, 2,", max_tokens=2),
+        request("text", model=CHAT, prompt="1, 2,", max_tokens=2.0),  # as pandas writes it
         "{not json",
         request("vector", "embeddings", model=EMBEDDER, input="a"),
         request("response", "responses", model=CHAT, input="Hi", max_output_tokens=2),
