@@ -10,7 +10,7 @@ from cortexlite.ipc.loading import Companion
 
 UNLIMITED = 2**31  # a `max_tokens` with no limit. None would let the catalog set one.
 
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Penalty = Annotated[float, Meta(ge=-100, le=100)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Window = Annotated[int, Meta(ge=-1)]  # of the latest tokens. -1 is all of them.
 Stop = Annotated[str, Meta(max_length=limits.STOP_CHARS)]
@@ -18,9 +18,12 @@ StopList = Annotated[list[Stop], Meta(max_length=limits.STOPS)]
 
 
 class Sampling(Struct, kw_only=True):
-    """Settings that a request, a catalog entry or a GGUF file may each leave unset."""
+    """Settings that a request, a catalog entry or a GGUF file may each leave unset.
 
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    The ranges are what the sampler takes. A dialect may have narrower ones.
+    """
+
+    temperature: Annotated[float, Meta(ge=0, le=1000)] | None = None
     top_p: Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Fraction | None = None
@@ -106,6 +109,7 @@ class Chat(Struct):
     effort: str | None = None
     variables: dict[str, Any] = {}
     truncate: bool | None = None  # drop the oldest turns if the prompt is too long
+    keep_systems: bool = False  # truncation keeps every system message, not just the opening ones
 
     @property
     def images(self) -> list[Image]:
@@ -148,6 +152,7 @@ class Generate(Struct, tag=True, kw_only=True):
     files: list[tuple[str, str]] | None = None  # names and texts, around a middle to fill in
     prediction: str = ""
     earlier: list[int] | None = None  # Ollama's `context`. If given, `Finished.ids` is filled.
+    cut_after: int | None = None  # cut an overlong prompt after this many tokens. None refuses it.
     constraint: Constraint | None = None
     param: str = "prompt"  # the request's name for the prompts, for errors
 

@@ -27,6 +27,7 @@ IMAGE_MEMORY = 400 * 10**6  # to decode one. Scaling it takes up to 80 MB more.
 IMAGE_PARTS = 200_000  # chunks of a PNG, or segments of a JPEG
 REQUEST_PIXELS = 10**9
 TOOLS = 512
+DEFINED_TOOLS = 10_000  # with the deferred ones, which the model is not shown until they are loaded
 SCHEMA_BYTES = 2**20  # all the schemas and grammars of one request
 OPTIONAL_PROPERTIES = 500  # of one object. Compiling them takes quadratic time, as with rules.
 GRAMMAR_RULES = 1000

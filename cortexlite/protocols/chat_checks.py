@@ -12,7 +12,8 @@ from cortexlite.ipc.jobs import Chat, Constraint, Generate, Image, Message, Tool
 
 Schema = dict[str, Any]
 
-_TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+NAME_CHARACTERS, NAME_LENGTH = r"\w.:/-", 128  # of a tool's name
+_TOOL_NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,{NAME_LENGTH}}}")
 _SHAPE_KEYWORDS = frozenset(
     {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "properties", "items"}
 )
@@ -34,7 +35,9 @@ def function_tool(
     strict: bool | None = None,
 ) -> Tool:
     if not name or not _TOOL_NAME.fullmatch(name):
-        raise InvalidInput(f"'{where}' needs a name of 1 to 128 letters, digits or _.:/-", where)
+        raise InvalidInput(
+            f"'{where}' needs a name of 1 to {NAME_LENGTH} letters, digits or _.:/-", where
+        )
     if parameters is None:  # the tool takes no arguments
         return Tool(name, description or "", {"type": "object", "properties": {}}, strict=True)
     schema = parameters if isinstance(parameters, dict) else {"type": None}
@@ -53,14 +56,14 @@ def hosted_tool_error(name: str) -> InvalidInput:
 
 
 def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
-    """Refuse an audio or file part, unless it is in a tool's result.
+    """Refuse a part that is neither text nor an image, unless it is in a tool's result.
 
     There a note replaces the part, because an error would end an agent's loop.
     """
     if not in_result:
         raise InvalidInput(
-            f"'{where}' has the type {kind[:50]!r}. Audio and file parts are not supported: send "
-            "text or images.",
+            f"'{where}' has the type {kind[:50]!r}, whose content is not supported. Send text or "
+            "images.",
             where,
         )
     return "[An attachment, which this model cannot see.]"

@@ -14,7 +14,8 @@ from cortexlite.cli.chat.session import ChatSession, image_paths, output_schema
 from cortexlite.cli.output import print_table, printable, say
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, did_you_mean
-from cortexlite.ipc.jobs import Sampling, StopList
+from cortexlite.ipc.jobs import StopList
+from cortexlite.protocols.openai.options import OpenAISampling
 
 _QUOTES = '"""'
 _HISTORY_LINES = 1000
@@ -31,7 +32,7 @@ _HELP = f"""\
 {_QUOTES}                         Begin or end a message of several lines"""
 
 
-class _Parameters(Sampling, kw_only=True, forbid_unknown_fields=True):
+class _Parameters(OpenAISampling, kw_only=True, forbid_unknown_fields=True):
     seed: int | None = None
     stop: StopList | None = None
     max_tokens: int | None = None

@@ -10,7 +10,7 @@ import re
 import struct
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -80,6 +80,7 @@ class Header:
     weights: dict[int, int]  # how many have each ggml type
     fills_middle: bool  # it has fill-in-the-middle tokens
     shapes: dict[str, tuple[int, ...]]  # with the length of a row first
+    types: dict[str, int] = field(default_factory=dict)  # each tensor's ggml type
 
     @property
     def architecture(self) -> str:
@@ -143,6 +144,13 @@ def read_header(path: Path, *, general_only: bool = False) -> Header:
         raise Unservable(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def whole_metadata(path: Path) -> dict[str, Any]:
+    """A file's metadata with its long arrays, such as the vocabulary. It is not cached."""
+    read_header(path)  # raises if the file is damaged
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _Parser(data, long_arrays=True).header(path, general_only=False).metadata
+
+
 def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
     """What a file is for. One that cannot be read counts as a model, whose load then says why."""
     with suppress(Unservable):
@@ -171,7 +179,8 @@ def _read(path: Path, size: int, _modified: int, general_only: bool) -> Header:
 class _Parser:
     """It raises KeyError on a value that GGUF does not allow, and EOFError past the file's end."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap, *, long_arrays: bool = False) -> None:
+        self._long_arrays = long_arrays
         self._data = data
         self._at = len(b"GGUF")
 
@@ -192,7 +201,7 @@ class _Parser:
             ):
                 fills_middle = True
 
-        offsets, shapes, needed_bytes = {}, {}, 0
+        offsets, shapes, types, needed_bytes = {}, {}, {}, 0
         weights: Counter[int] = Counter()
         for _ in range(self._count(tensor_count)):
             name = self._string()
@@ -201,7 +210,7 @@ class _Parser:
                 raise KeyError(dimensions)
             *shape, kind, offsets[name] = self._unpack(f"{dimensions}QIQ")
             weights[kind] += math.prod(shape)
-            shapes[name] = tuple(shape)
+            shapes[name], types[name] = tuple(shape), kind
             size = int(math.prod(shape) * BITS.get(kind, 0) // 8)
             needed_bytes = max(needed_bytes, offsets[name] + size)
 
@@ -217,7 +226,7 @@ class _Parser:
         starts = sorted(offsets.items(), key=lambda item: item[1])
         ends = [*(start for _, start in starts[1:]), data_bytes]
         tensors = {name: end - start for (name, start), end in zip(starts, ends, strict=False)}
-        return Header(metadata, tensors, dict(weights), fills_middle, shapes)
+        return Header(metadata, tensors, dict(weights), fills_middle, shapes, types)
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._at)
@@ -241,13 +250,15 @@ class _Parser:
         if kind != _ARRAY:
             return self._unpack(_NUMBERS[kind])[0]
         kind, count = self._unpack("IQ")
+        if kind == _STRING and self._long_arrays:
+            return [self._string() for _ in range(self._count(count))]
         if kind == _STRING:
             # This loop skips a whole vocabulary, so it uses only local names.
             length_at, data, at = struct.Struct("<Q").unpack_from, self._data, self._at
             for _ in range(self._count(count)):
                 at += 8 + length_at(data, at)[0]
             self._at = at
-        elif count <= _LONGEST_KEPT_ARRAY:
+        elif count <= _LONGEST_KEPT_ARRAY or self._long_arrays:
             return list(self._unpack(f"{count}{_NUMBERS[kind]}"))
         else:
             self._at += count * struct.calcsize(_NUMBERS[kind])

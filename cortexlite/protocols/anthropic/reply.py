@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from cortexlite.ipc.events import Delta, Event, Finished, Part, Started
+from cortexlite.protocols.anthropic.context_edits import AppliedEdits
+from cortexlite.protocols.anthropic.request import MessagesRequest
+from cortexlite.protocols.anthropic.signatures import UNSIGNED, signature_holding
 from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.reply import Accumulator, Reply, new_id, sse
 
-_SIGNATURE = "unsigned"  # some clients drop a thinking block that has none
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -23,7 +25,7 @@ class TextBlock(Struct, tag="text"):
 
 class ThinkingBlock(Struct, tag="thinking"):
     thinking: str
-    signature: str = _SIGNATURE
+    signature: str = UNSIGNED
 
 
 class ToolUseBlock(Struct, tag="tool_use"):
@@ -49,18 +51,27 @@ class AnthropicMessage(Struct, tag="message"):
     usage: MessageUsage
     stop_reason: str | None = None
     stop_sequence: str | None = None
+    context_management: AppliedEdits | UnsetType = UNSET
     role: str = "assistant"
+
+
+class UneditedCount(Struct):
+    original_input_tokens: int
 
 
 class TokenCount(Struct):
     input_tokens: int
+    context_management: UneditedCount | UnsetType = UNSET
 
 
 class MessagesReply(Reply):
-    def __init__(self, model: str, max_tokens: int) -> None:
+    def __init__(self, request: MessagesRequest, model: str, edits: AppliedEdits) -> None:
         self._id = new_id("msg_")
         self._model = model
-        self._max_tokens = max_tokens
+        self._max_tokens = request.max_tokens
+        self._edits = edits if request.edits else UNSET
+        self._shows_thinking = request.shows_thinking
+        self._withheld: list[str] = []  # the open block's thinking, if it is not shown
         self._index = 0  # of the open content block, or else of the next one
         self._open_part: Part | None = None
 
@@ -70,12 +81,13 @@ class MessagesReply(Reply):
             if delta.part == "arguments":
                 assert isinstance(blocks[-1], ToolUseBlock)
                 blocks[-1].input = complete_arguments(delta.text) or {}
+            elif delta.part == "reasoning" and not self._shows_thinking:
+                blocks.append(ThinkingBlock("", signature_holding(delta.text)))
             else:
                 blocks.append(_block(delta.part, delta.text))
         end = accumulator.finished[0]
-        return AnthropicMessage(
-            self._id, self._model, blocks, _usage(accumulator), self._stop_reason(end), end.stop
-        )
+        usage, reason = _usage(accumulator), self._stop_reason(end)
+        return AnthropicMessage(self._id, self._model, blocks, usage, reason, end.stop, self._edits)
 
     def chunks(self, event: Event, accumulator: Accumulator) -> Iterator[bytes]:
         if isinstance(event, Started):  # message_start waits for this, to report the cache hit
@@ -94,19 +106,25 @@ class MessagesReply(Reply):
             if isinstance(block, ThinkingBlock):
                 block.signature = ""
             yield _event("content_block_start", index=self._index, content_block=block)
-        if event.part != "call":
+        if event.part == "reasoning" and not self._shows_thinking:
+            self._withheld.append(event.text)
+            yield self._delta(*_DELTAS[event.part], "")  # a silent stream would time out
+        elif event.part != "call":
             yield self._delta(*_DELTAS[event.part], event.text)
 
     def closing(self, accumulator: Accumulator) -> Iterator[bytes]:
         yield from self._close_block()
         end = accumulator.finished[0]
         delta = {"stop_reason": self._stop_reason(end), "stop_sequence": end.stop}
-        yield _event("message_delta", delta=delta, usage=_usage(accumulator))
+        edits = {} if self._edits is UNSET else {"context_management": self._edits}
+        yield _event("message_delta", delta=delta, usage=_usage(accumulator), **edits)
         yield _event("message_stop")
 
     def _close_block(self) -> Iterator[bytes]:
         if self._open_part == "reasoning":
-            yield self._delta("signature_delta", "signature", _SIGNATURE)
+            withheld, self._withheld = "".join(self._withheld), []
+            signature = signature_holding(withheld) if withheld else UNSIGNED
+            yield self._delta("signature_delta", "signature", signature)
         if self._open_part:
             yield _event("content_block_stop", index=self._index)
             self._index += 1

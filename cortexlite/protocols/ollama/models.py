@@ -3,14 +3,17 @@
 import hashlib
 import json
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.models.gguf.header import read_header, whole_metadata
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.ollama.failures import line
+from cortexlite.protocols.spelling import AnyCase
 
 VERSION = "0.24.0"
 """The Ollama release whose API this server follows. Clients choose features by version."""
@@ -18,7 +21,7 @@ VERSION = "0.24.0"
 _MAX_EXPIRY_SECONDS = 200 * 365 * 86400  # reported for a model that never unloads
 
 
-class NamedModel(Struct):
+class NamedModel(AnyCase):
     model: str | None = None
     name: str | None = None  # the older spelling of `model`
 
@@ -33,11 +36,18 @@ class OllamaPullRequest(NamedModel):
     stream: bool | None = None
 
 
+class ShowRequest(NamedModel):
+    verbose: bool | None = None
+    system: str | None = None
+
+
 class Details(Struct):
     family: str
     families: list[str]
     parameter_size: str
     quantization_level: str
+    context_length: int  # that it was trained for
+    embedding_length: int
     format: str = "gguf"
     parent_model: str = ""
 
@@ -69,6 +79,12 @@ class RunningTags(Struct):
     models: list[RunningTag]
 
 
+class Tensor(Struct):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+
 class ShowResponse(Struct):
     details: Details
     model_info: dict[str, Any]
@@ -78,6 +94,8 @@ class ShowResponse(Struct):
     template: str
     system: str
     license: str
+    tensors: list[Tensor]
+    projector_info: dict[str, Any] | UnsetType
     modelfile: str = ""
 
 
@@ -90,10 +108,9 @@ def running(model: Model, memory: int, on_gpu: int, context: int, seconds: float
     return RunningTag(*_tag(model, memory), expires, on_gpu, context)
 
 
-def show_response(model: Model, context: int) -> ShowResponse:
-    metadata = {
-        key: value for key, value in model.header.metadata.items() if "chat_template" not in key
-    }
+def show_response(request: ShowRequest, model: Model, context: int) -> ShowResponse:
+    metadata = _metadata(model.files[0], request)
+    projector = model.projector if model.sees else None
     settings = [("num_ctx", context), *model.sampling.given.items()]
     settings += [("stop", stop) for stop in model.entry.stops]
     return ShowResponse(
@@ -103,8 +120,10 @@ def show_response(model: Model, context: int) -> ShowResponse:
         _modified(model),
         "\n".join(f"{name:<30} {json.dumps(value)}" for name, value in settings),
         model.template,
-        model.entry.system or "",
+        request.system or model.entry.system or "",
         str(metadata.get("general.license", "")),
+        _tensors(model),
+        _metadata(projector, request) if projector else UNSET,
     )
 
 
@@ -118,6 +137,22 @@ def progress_line(progress: Progress) -> bytes:
     )
 
 
+def _metadata(path: Path, request: ShowRequest) -> dict[str, Any]:
+    found = whole_metadata(path) if request.verbose else read_header(path).metadata
+    return {key: value for key, value in found.items() if "chat_template" not in key}
+
+
+def _tensors(model: Model) -> list[Tensor]:
+    from gguf import GGMLQuantizationType  # gguf is slow to import
+
+    type_names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    return [
+        Tensor(name, type_names.get(header.types[name], "unknown"), shape)
+        for header in map(read_header, model.files)
+        for name, shape in header.shapes.items()
+    ]
+
+
 def _tag(model: Model, size: int) -> tuple[str, str, int, str, Details]:
     name = model.name if ":" in model.name else f"{model.name}:latest"
     # The digest must change with the weights, but hashing their contents would take minutes.
@@ -126,10 +161,13 @@ def _tag(model: Model, size: int) -> tuple[str, str, int, str, Details]:
 
 
 def _details(model: Model) -> Details:
-    family = model.header.architecture
+    header = model.header
+    family = header.architecture
     count = model.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
-    return Details(family, [family], size, model.header.quantisation)
+    return Details(
+        family, [family], size, header.quantisation, header.number("context_length"), header.width
+    )
 
 
 def _capabilities(model: Model) -> list[str]:

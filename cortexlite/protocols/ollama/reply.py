@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from cortexlite.ipc.events import Delta, Event
 from cortexlite.protocols.chat_checks import complete_arguments
 from cortexlite.protocols.ollama.failures import line
+from cortexlite.protocols.ollama.tools import ToolNames
 from cortexlite.protocols.openai.chunks import ScoredToken, scored_tokens
 from cortexlite.protocols.openai.embeddings import floats, vectors
 from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, new_id
@@ -54,9 +55,10 @@ class Generated(Struct, omit_defaults=True, kw_only=True):
 
 
 class OllamaReply(Reply):
-    def __init__(self, model: str, *, chat: bool) -> None:
+    def __init__(self, model: str, *, chat: bool, names: ToolNames | None = None) -> None:
         self._model = model
         self._chat = chat
+        self._names = names or ToolNames([])
         self._call_indexes = count()
         self._pending_call: list[Delta] = []  # Ollama streams each tool call in one piece
 
@@ -105,7 +107,10 @@ class OllamaReply(Reply):
         if not self._chat:
             return structs.replace(reply, response=content, thinking=reasoning)
         calls = [
-            OllamaCall(new_id("call_"), Invocation(next(self._call_indexes), name, arguments))
+            OllamaCall(
+                new_id("call_"),
+                Invocation(next(self._call_indexes), self._names.given(name), arguments),
+            )
             for name, text in named_calls
             if (arguments := complete_arguments(text))
         ]

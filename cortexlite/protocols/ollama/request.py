@@ -25,12 +25,13 @@ from cortexlite.protocols.chat_checks import (
     ToolUse,
     build_message,
     continue_last_reply,
-    function_tool,
     history_call,
     make_chat,
     schema_constraint,
 )
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
+from cortexlite.protocols.ollama.tools import OllamaTool, ToolNames, offered_tools
+from cortexlite.protocols.spelling import AnyCase
 
 _DEFAULTS = Sampling(temperature=0.8, top_k=40, top_p=0.9)
 _UNIT_SECONDS = {
@@ -52,16 +53,49 @@ _ROLES = {
     "developer": "system",
 }
 _EFFORTS = {True: "medium", False: "none"}
+_NUM_KEEP = 4  # Ollama's default
+_IMAGE_MARK = "[img]"
 
 
 class Options(Sampling, kw_only=True):
-    seed: int | None = None
-    num_predict: int | None = None
-    num_ctx: int | None = None
+    """Ollama takes any number for an integer, and moves one that is out of range into it."""
+
+    temperature: Annotated[float, Meta(le=1000)] | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    top_k: int | float | None = None  # type: ignore[assignment]
+    repeat_last_n: int | float | None = None  # type: ignore[assignment]
+    repeat_penalty: Annotated[float, Meta(le=100)] | None = None
+    seed: int | float | None = None
+    num_predict: int | float | None = None
+    num_ctx: int | float | None = None
+    num_keep: int | float | None = None
     stop: Stop | StopList | None = None
 
+    def to_sampling(self) -> Sampling:
+        given = self.given
+        for name in given.keys() & {"top_p", "min_p", "typical_p"}:
+            given[name] = min(max(given[name], 0), 1)
+        for name in given.keys() & {"top_k", "repeat_last_n"}:
+            given[name] = max(int(given[name]), -1)
+        if self.temperature is not None:
+            given["temperature"] = max(self.temperature, 0)
+        if self.repeat_penalty is not None:  # some clients send 0 to turn it off
+            given["repeat_penalty"] = (
+                max(self.repeat_penalty, 0.01) if self.repeat_penalty > 0 else 1
+            )
+        return Sampling(**given)
 
-class ModelUse(Struct, kw_only=True):
+    @property
+    def kept_tokens(self) -> int:
+        """How many tokens stay at the start of a prompt that is cut."""
+        if self.num_keep is None:
+            return _NUM_KEEP
+        return UNLIMITED if self.num_keep < 0 else int(self.num_keep)
+
+
+class ModelUse(AnyCase, kw_only=True):
     model: str
     keep_alive: float | Annotated[str, Meta(max_length=64)] | None = None
 
@@ -87,42 +121,34 @@ class Generation(ModelUse, kw_only=True):
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)] | None = None
+    truncate: bool | None = None
+    _debug_render_only: Unsupported = None
 
     def _chat(
         self, messages: list[Message], tools: list[Tool], truncate: bool | None = None
     ) -> Chat:
         effort = _EFFORTS[self.think] if isinstance(self.think, bool) else self.think
-        return make_chat(messages, tools, ToolUse(), effort=effort, truncate=truncate)
+        return make_chat(
+            messages, tools, ToolUse(), effort=effort, truncate=truncate, keep_systems=True
+        )
 
     def _job(self, prompt: str | Chat, **fields: Any) -> Generate:
+        refuse_unsupported(self, {"_debug_render_only": [False]})
         options = self.options or Options()
         schema = {"type": "object"} if self.format == "json" else self.format
-        limit = options.num_predict
+        limit = int(options.num_predict or 0)
         return Generate(
             prompts=[prompt],
-            sampling=options.over(Sampling()),
+            sampling=options.to_sampling(),
             defaults=_DEFAULTS,
-            seed=None if options.seed == -1 else options.seed,
-            max_tokens=UNLIMITED if limit and limit < 0 else (limit or None),
+            seed=None if options.seed is None or options.seed == -1 else int(options.seed),
+            max_tokens=UNLIMITED if limit < 0 else (limit or None),
             stops=[options.stop] if isinstance(options.stop, str) else options.stop or [],
             constraint=schema_constraint(schema, "format") if isinstance(schema, dict) else None,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            cut_after=options.kept_tokens if self.truncate else None,
             **fields,
         )
-
-
-class OllamaFunction(Struct):
-    name: str | None = None
-    description: str | None = None
-    parameters: Any = None
-    arguments: Any = None
-
-
-class OllamaTool(Struct):
-    """A tool's definition or a call to it: Ollama gives both the same shape."""
-
-    function: OllamaFunction | None = None
-    id: str | None = None
 
 
 class OllamaTurn(Struct):
@@ -134,13 +160,13 @@ class OllamaTurn(Struct):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def to_message(self, where: str) -> Message:
+    def to_message(self, names: ToolNames, where: str) -> Message:
         if (role := _ROLES.get(self.role.lower())) is None:
             raise InvalidInput(
                 f"'{where}.role' is not one of {', '.join(_ROLES)}.", f"{where}.role"
             )
         calls = [
-            history_call(call.id, call.function.name or "", call.function.arguments)
+            history_call(call.id, names.shown(call.function.name), call.function.arguments)
             for call in self.tool_calls or []
             if call.function and role == "assistant"
         ]
@@ -149,25 +175,23 @@ class OllamaTurn(Struct):
             calls=calls,
             reasoning=self.thinking or "",
             call_id=self.tool_call_id or "",
-            name=self.tool_name or "",
+            name=names.shown(self.tool_name),
         )
 
 
 class OllamaChatRequest(Generation, kw_only=True):
     messages: Annotated[list[OllamaTurn], Meta(max_length=limits.MESSAGES)] | None = None
     tools: Annotated[list[OllamaTool], Meta(max_length=limits.TOOLS)] | None = None
-    truncate: bool | None = None
 
-    def to_job(self, context: int, catalog_truncate: bool | None) -> Generate:
-        messages = [turn.to_message(f"messages[{n}]") for n, turn in enumerate(self.messages or [])]
-        tools = [
-            function_tool(spec.name, spec.description, spec.parameters, f"tools[{index}]")
-            for index, tool in enumerate(self.tools or [])
-            if (spec := tool.function)
-        ]
-        # A client whose `num_ctx` exceeds the real context gets an error, not a silent truncation.
-        wanted = catalog_truncate if self.truncate is None else self.truncate
-        truncate = wanted is not False and ((self.options or Options()).num_ctx or 0) <= context
+    def to_job(self, names: ToolNames, context: int, catalog_truncate: bool | None) -> Generate:
+        turns = enumerate(self.messages or [])
+        messages = [turn.to_message(names, f"messages[{index}]") for index, turn in turns]
+        tools = offered_tools(self.tools or [], names)
+        truncate = self.truncate
+        if truncate is None:
+            # A client whose `num_ctx` exceeds the real context gets an error, not a silent loss.
+            expected = (self.options or Options()).num_ctx or 0
+            truncate = catalog_truncate is not False and expected <= context
         return self._job(
             continue_last_reply(self._chat(messages, tools, truncate)), param="messages"
         )
@@ -195,10 +219,10 @@ class GenerateRequest(Generation, kw_only=True):
                 "images",
             )
         if self.suffix or self.raw:
-            return self._job(prompt, suffix=self.suffix or None)
+            return self._job(prompt, suffix=self.suffix or None, earlier=self.context or None)
         if bare or not has_template:
             return self._job(prompt, earlier=self.context or [])
-        opening = [Message("system", self.system)] if self.system and not self.context else []
+        opening = [Message("system", self.system)] if self.system else []
         chat = self._chat([*opening, _with_images("user", prompt, self.images, "images")], [])
         # Token ids cannot stand for an image, so such a reply has no `context`.
         return self._job(chat, earlier=None if self.images else (self.context or []))
@@ -207,11 +231,13 @@ class GenerateRequest(Generation, kw_only=True):
 class EmbedRequest(ModelUse, kw_only=True):
     input: str | Annotated[list[str], Meta(max_length=limits.INPUTS)] | None = None
     truncate: bool | None = None
-    dimensions: Annotated[int, Meta(ge=0)] | None = None
+    dimensions: int | None = None
 
-    def to_job(self) -> Embed:
+    def to_job(self, width: int | None) -> Embed:
+        """`dimensions` can only shorten the model's vectors, whose length is `width`."""
         texts = [self.input] if isinstance(self.input, str) else self.input or []
-        return Embed(list(texts), self.dimensions or None, self.truncate is not False)
+        dimensions = self.dimensions if 0 < (self.dimensions or 0) < (width or UNLIMITED) else None
+        return Embed(list(texts), dimensions, self.truncate is not False)
 
 
 class OldEmbedRequest(ModelUse, kw_only=True):
@@ -219,5 +245,10 @@ class OldEmbedRequest(ModelUse, kw_only=True):
 
 
 def _with_images(role: str, text: str | None, images: list[str] | None, where: str) -> Message:
-    parts: list[str | Image] = [Image(data, f"{where}[{n}]") for n, data in enumerate(images or [])]
-    return build_message(role, [*parts, text or ""])
+    """Each `[img]` in the text stands for the next image. The other images come before the text."""
+    pictures = [Image(data, f"{where}[{n}]") for n, data in enumerate(images or [])]
+    first, *rest = (text or "").split(_IMAGE_MARK, len(pictures))
+    parts: list[str | Image] = [*pictures[len(rest) :], first]
+    for picture, after in zip(pictures, rest, strict=False):
+        parts += [picture, after]
+    return build_message(role, parts)

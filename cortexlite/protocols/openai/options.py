@@ -64,7 +64,13 @@ class StructuredOutputs(Struct):
     whitespace_pattern: Unsupported = None
 
 
-class GenerationOptions(Sampling, kw_only=True):
+class OpenAISampling(Sampling, kw_only=True):
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+
+
+class GenerationOptions(OpenAISampling, kw_only=True):
     model: str
     stream: bool | None = None
     stream_options: StreamOptions | None = None

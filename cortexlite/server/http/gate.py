@@ -7,7 +7,7 @@ error into a reply, and writes the log line.
 import asyncio
 import logging
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from cortexlite.ipc.errors import CortexliteError, ModelFailure, Unavailable
@@ -30,7 +30,7 @@ class Gate:
         app: Any,
         service: Service,
         access: Access,
-        dialect_of: Callable[[str], Dialect],
+        dialect_of: Callable[[str, Collection[bytes]], Dialect],
         public: frozenset[str],
     ) -> None:
         """`public` has the paths that need no API key, besides the health checks."""
@@ -42,7 +42,8 @@ class Gate:
         self._bodies = BodyReader()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        exchange = Exchange(self._service, self._dialect_of(scope["path"]), scope, send)
+        dialect = self._dialect_of(scope["path"], [name for name, _ in scope["headers"]])
+        exchange = Exchange(self._service, dialect, scope, send)
         try:
             await self._handle(exchange, scope, receive)
         except Exception as error:

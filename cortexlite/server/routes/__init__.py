@@ -25,7 +25,9 @@ answers both with and without `/v1`.
 """
 
 import re
+from collections.abc import Collection
 
+from cortexlite.protocols.anthropic.models import VERSION_HEADER
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
 
@@ -40,8 +42,10 @@ _TABLES = [
 ROUTES = [route for table in _TABLES for route in table]
 
 
-def dialect_of(path: str) -> Dialect:
+def dialect_of(path: str, header_names: Collection[bytes]) -> Dialect:
     """The dialect of the table with the longest matching prefix. The path need not be a route."""
     bare = re.sub("/+", "/", path).removeprefix("/v1")  # the router ignores doubled slashes too
+    if bare.startswith("/models") and VERSION_HEADER.encode() in header_names:
+        return anthropic.table.dialect  # OpenAI's API and Anthropic's share this path
     matching = (table for table in _TABLES if bare.startswith(table.prefix))
     return max(matching, key=lambda table: len(table.prefix)).dialect

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+from typing import Any
 
 from cortexlite.home import home_digest
 from cortexlite.ipc.errors import NotFound
 from cortexlite.models.model import Model
+from cortexlite.protocols.anthropic.models import VERSION_HEADER, model_info, model_page
 from cortexlite.protocols.cortex import (
     DeletedModel,
     LibraryState,
@@ -30,16 +32,24 @@ from cortexlite.server.service import Service
 table = Table(OPENAI)
 
 
-@table.route("GET", "/v1/models", reply=ModelList)
-async def list_models(exchange: Exchange) -> ModelList:
-    """List the models, and which of them are loaded."""
-    return ModelList(await _cards(exchange.service, await exchange.service.servable_models()))
+@table.route("GET", "/v1/models", reply=ModelList, query=("limit", "after_id", "before_id"))
+async def list_models(exchange: Exchange, **page: str | None) -> ModelList | dict[str, Any]:
+    """List the models, and which of them are loaded. Only Anthropic's clients get pages."""
+    models = await exchange.service.servable_models()
+    cards = await _cards(exchange.service, models)
+    if VERSION_HEADER not in exchange.headers:
+        return ModelList(cards)
+    return model_page(await asyncio.to_thread(list, map(model_info, cards, models)), **page)
 
 
 @table.route("GET", "/v1/models/{id}", reply=ModelCard)
-async def get_model(exchange: Exchange, id: str) -> ModelCard:
+async def get_model(exchange: Exchange, id: str) -> ModelCard | dict[str, Any]:
     """Describe one model."""
-    return (await _cards(exchange.service, [await exchange.service.model(id)]))[0]
+    model = await exchange.service.model(id)
+    (card,) = await _cards(exchange.service, [model])
+    if VERSION_HEADER not in exchange.headers:
+        return card
+    return await asyncio.to_thread(model_info, card, model)
 
 
 @table.route("DELETE", "/v1/models/{id}", reply=DeletedModel)

@@ -10,6 +10,7 @@ from cortexlite.protocols.ollama.models import (
     NamedModel,
     OllamaPullRequest,
     RunningTags,
+    ShowRequest,
     ShowResponse,
     Tags,
 )
@@ -27,6 +28,7 @@ from cortexlite.protocols.ollama.request import (
     OldEmbedRequest,
     OllamaChatRequest,
 )
+from cortexlite.protocols.ollama.tools import ToolNames
 from cortexlite.server.http.exchange import Exchange, off_loop
 from cortexlite.server.http.relay import generate, pull_model, run_job
 from cortexlite.server.routes.table import Table
@@ -37,11 +39,12 @@ table = Table(OLLAMA, "/api/")
 @table.route("POST", "/api/chat", body=OllamaChatRequest, reply=Generated)
 async def chat(exchange: Exchange, request: OllamaChatRequest) -> Generated | None:
     """Reply to a conversation, in Ollama's dialect. With no messages, load or unload the model."""
-    reply = OllamaReply(request.model, chat=True)
+    names = ToolNames(request.tools or [])
+    reply = OllamaReply(request.model, chat=True, names=names)
     if not request.messages:
         return reply.empty(await _load_or_unload(exchange, request))
     model = await exchange.service.model(request.model, "generation")
-    job = request.to_job(exchange.service.pool.context_of(model), model.entry.truncate)
+    job = request.to_job(names, exchange.service.pool.context_of(model), model.entry.truncate)
     stream = request.stream is not False
     await generate(exchange, model, job, reply, stream=stream, keep_alive=request.idle_seconds)
     return None
@@ -67,7 +70,8 @@ async def embed(exchange: Exchange, request: EmbedRequest) -> Embedded:
     if not request.input:
         await _load_or_unload(exchange, request)
         return Embedded(request.model, [])
-    accumulator = await run_job(exchange, model, request.to_job(), request.idle_seconds)
+    job = request.to_job(model.dimensions)
+    accumulator = await run_job(exchange, model, job, request.idle_seconds)
     return await off_loop(accumulator.size, embedded, request.model, accumulator)
 
 
@@ -86,12 +90,12 @@ async def tags(exchange: Exchange) -> Tags:
     return Tags(await asyncio.to_thread(lambda: list(map(models.installed, found))))
 
 
-@table.route("POST", "/api/show", body=NamedModel, reply=ShowResponse)
-async def show(exchange: Exchange, request: NamedModel) -> ShowResponse:
+@table.route("POST", "/api/show", body=ShowRequest, reply=ShowResponse)
+async def show(exchange: Exchange, request: ShowRequest) -> ShowResponse:
     """Describe a model."""
     model = await exchange.service.model(request.wanted)
     return await asyncio.to_thread(
-        models.show_response, model, exchange.service.pool.context_of(model)
+        models.show_response, request, model, exchange.service.pool.context_of(model)
     )
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import count, repeat
+from os.path import commonprefix
 
 from msgspec.structs import replace
 
@@ -64,27 +65,36 @@ class PromptBuilder:
         else:
             tokens = self._after_earlier(self._completion_tokens(given, job, where), job)
             prompt = Prompt(tokens, plain_text, text_grammar)
+            if self._may_cut(prompt, job):
+                prompt = self._cut(prompt, job)
         if not prompt.tokens:
             raise InvalidInput(
                 f"'{where}' is empty, and this model has no BOS token to start from.", job.param
             )
         shortest_reply = 0 if job.max_tokens == 0 else 1
         if len(prompt.tokens) + shortest_reply > self._context:
-            raise self._too_long(str(len(prompt.tokens)), where, job.param)
+            raise self._too_long(len(prompt.tokens), where, job.param)
         return prompt
 
     def _chat_prompt(
         self, chat: Chat, job: Generate, settings: ModelSettings, where: str
     ) -> Prompt:
-        check = partial(self._check_text, where=where, param=job.param)
+        check = partial(self._check_text, where=where, job=job)
         encoder = self._chat_encoder(settings.template)
         chat, images = self._extract_images(_with_settings(chat, settings))
         if chat.truncate:
             chat = self._truncate(chat, job, partial(encoder.render, check_length=check), images)
         prompt = encoder.encode(chat, job.constraint, check)
-        prompt = prompt._replace(tokens=self._after_earlier(self._with_bos(prompt.tokens), job))
+        tokens = self._after_earlier(self._with_bos(prompt.tokens), job)
+        shift = len(tokens) - len(prompt.tokens)
+        prompt = prompt._replace(
+            tokens=tokens, branch_points=tuple(point + shift for point in prompt.branch_points)
+        )
         if images:
             prompt = _with_images(prompt, images)
+        if self._may_cut(prompt, job):
+            other = self._with_bos(encoder.render(_with_other_ending(chat), check))
+            prompt = self._cut(prompt, job, len(commonprefix([other, tokens])))  # noqa: RUF071
         if prompt.slices and prompt.slices[-1].end == len(prompt.tokens):
             raise InvalidInput("The prompt ends with an image. Add text after it.", job.param)
         return prompt
@@ -163,7 +173,8 @@ class PromptBuilder:
             return cells + reply <= self._context
 
         def start_at(index: int) -> Chat:
-            return replace(chat, messages=without_oldest(chat.messages, index))
+            kept = without_oldest(chat.messages, index, keep_systems=chat.keep_systems)
+            return replace(chat, messages=kept)
 
         starts = turn_starts(chat.messages)
         if not starts or fits(chat, 1):
@@ -171,6 +182,26 @@ class PromptBuilder:
         reply = self._reply_room(job)
         found = bisect_left(starts[:-1], True, key=lambda index: fits(start_at(index), reply))
         return start_at(starts[found])
+
+    def _may_cut(self, prompt: Prompt, job: Generate) -> bool:
+        """Whether the prompt is too long, and the job would rather lose its middle than fail."""
+        too_long = len(prompt.tokens) >= self._context
+        return too_long and job.cut_after is not None and not prompt.slices
+
+    def _cut(self, prompt: Prompt, job: Generate, opening: int = 0) -> Prompt:
+        """Drop tokens from the prompt's middle, to leave room for a reply.
+
+        The cut begins after BOS and `job.cut_after` tokens, or after the `opening` tokens that come
+        before the last message's text. An eighth of the room is kept for the prompt's end.
+        """
+        assert job.cut_after is not None
+        room = max(self._context - self._reply_room(job), 1)
+        start = max(len(self._with_bos([])) + job.cut_after, opening)
+        start = min(start, room - room // 8 - 1)
+        return prompt._replace(
+            tokens=prompt.tokens[:start] + prompt.tokens[start - room :],
+            branch_points=tuple(point for point in prompt.branch_points if point <= start),
+        )
 
     def _reply_room(self, job: Generate) -> int:
         """The tokens to keep free for the reply, when we choose how much of a prompt to keep."""
@@ -182,7 +213,7 @@ class PromptBuilder:
         if suffix == "" and job.files is None and (job.echo or vocabulary.fim is None):
             suffix = None
         if isinstance(given, str):
-            self._check_text(given + (suffix or ""), where, job.param)
+            self._check_text(given + (suffix or ""), where, job)
             tokens = vocabulary.encode(given, special=suffix is None)
         else:
             vocabulary.check(given, f"'{where}'", "prompt")
@@ -199,17 +230,23 @@ class PromptBuilder:
         lacks_it = self._vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
-    def _check_text(self, text: str, where: str, param: str) -> None:
-        if floor := self._vocabulary.too_many_tokens(text, self._context):
-            raise self._too_long(f"at least {floor}", where, param)
+    def _check_text(self, text: str, where: str, job: Generate) -> None:
+        room = self._context
+        if job.cut_after is not None:  # it has to be tokenized whole before it is cut
+            room = max(room, limits.TOKENIZE_TOKENS)
+        if floor := self._vocabulary.too_many_tokens(text, room):
+            raise self._too_long(floor, where, job.param, exact=False)
 
-    def _too_long(self, tokens: str, where: str, param: str) -> InvalidInput:
+    def _too_long(self, tokens: int, where: str, param: str, *, exact: bool = True) -> InvalidInput:
+        """Anthropic's clients read the numbers from "N tokens > M maximum", to shorten a chat."""
+        most = min(self._context, tokens - 1)  # a prompt that just fits leaves no room to reply
         way_out = "Shorten it."
         if self._context < (trained := self._model.trained_context):
             way_out = f"Shorten it, or serve with a larger --context (up to {trained})."
         return InvalidInput(
-            f"The prompt is too long: '{where}' has {tokens} tokens, and this model's context "
-            f"holds {self._context}, the reply included. {way_out}",
+            f"The prompt is too long: {'' if exact else 'at least '}{tokens} tokens > {most} "
+            f"maximum. This model's context holds {self._context}, for '{where}' and the reply "
+            f"together. {way_out}",
             param,
             "context_length_exceeded",
         )
@@ -227,6 +264,11 @@ def _with_settings(chat: Chat, settings: ModelSettings) -> Chat:
         variables={k: v for k, v in settings.variables.items() if k not in overridden}
         | chat.variables,
     )
+
+
+def _with_other_ending(chat: Chat) -> Chat:
+    """A chat whose prompt differs from this one's from where the last message's text begins."""
+    return replace(chat, messages=[*chat.messages[:-1], replace(chat.messages[-1], content="\a")])
 
 
 def _with_text_for_images(chat: Chat, texts: Iterator[str], separator: str) -> Chat:

@@ -118,10 +118,16 @@ def turn_starts(messages: list[Message]) -> list[int]:
     ]
 
 
-def without_oldest(messages: list[Message], start: int) -> list[Message]:
-    """Keep the system prompt and all from `start` on. In mid-turn, keep the user's request too."""
+def without_oldest(messages: list[Message], start: int, *, keep_systems: bool) -> list[Message]:
+    """Keep the system prompt and all from `start` on. In mid-turn, keep the user's request too.
+
+    With `keep_systems`, later system messages are kept as well.
+    """
     dropped = messages[:start]
-    kept = list(takewhile(lambda message: message.role == "system", dropped))
+    if keep_systems:
+        kept = [message for message in dropped if message.role == "system"]
+    else:
+        kept = list(takewhile(lambda message: message.role == "system", dropped))
     if messages[start].role != "user":
         kept += [message for message in dropped if message.role == "user"][-1:]
     return kept + messages[start:]

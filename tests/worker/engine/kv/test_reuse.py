@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from tests.kit.server import Running, user
+from tests.kit.server import Running, eventually, user
 from tests.kit.tiny import ARCHITECTURES, TEMPLATE, random_model
 
 LETTERS = {str(token): 20 for token in b"abcdefgh"}
@@ -124,6 +124,18 @@ def test_a_chat_turn_hits_the_cache_even_if_the_last_reply_was_edited(lab, model
     lab.ask("chat/completions", model=model, messages=messages, max_tokens=8)
     messages += [{"role": "assistant", "content": "edited"}, *user("next")]
     assert cached(lab.ask("chat/completions", model=model, messages=messages, max_tokens=1)) > 200
+
+
+@pytest.mark.parametrize("earlier", [[], [98] * 300], ids=["after BOS", "after a context"])
+def test_a_checkpoint_is_at_the_end_of_a_system_prompt(lab, model, earlier):
+    system = bytes(letters(8 + len(earlier), 400)).decode()
+    before = lab.metric("cached_tokens_total", model)
+    for prompt in ("x" * 90, "y" * 90):
+        body = {"model": model, "system": system, "prompt": prompt, "context": earlier}
+        lab.http.post("/api/generate", json=body | {"options": {"num_predict": 1}})
+    shared = (len(earlier) or 1) + len(f"|system\n{system}||user\n")
+    # The last shared token could merge with the next, so the checkpoint is before it.
+    eventually(lambda: lab.metric("cached_tokens_total", model) - before >= shared - 1, 5)
 
 
 def test_kept_and_rejected_drafts_change_nothing(lab, plain, model):
