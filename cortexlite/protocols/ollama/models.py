@@ -95,7 +95,7 @@ class ShowResponse(Struct):
     system: str
     license: str
     tensors: list[Tensor]
-    projector_info: dict[str, Any] | UnsetType
+    projector_info: dict[str, Any] | UnsetType = UNSET
     modelfile: str = ""
 
 

@@ -64,7 +64,7 @@ def test_they_are_listed_under_their_own_names_and_never_removed(env, tmp_path, 
 
 def test_a_modelfiles_settings_come_along(env, tmp_path):
     weights = tiny.scripted(tmp_path / "m.gguf", "BCDE").read_bytes()
-    params = json.dumps({"stop": ["D"], "num_ctx": 512, "temperature": 9}).encode()
+    params = json.dumps({"stop": ["D"], "num_ctx": 512, "top_p": 9}).encode()
     add_to_ollama(
         tmp_path,
         "registry.ollama.ai/library/mine/latest",
