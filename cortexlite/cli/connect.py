@@ -26,6 +26,8 @@ Program = Literal[
     "ai-sdk",
 ]
 _AGENT_CONTEXT = 24_000  # a coding agent's instructions and tools alone take about half of it
+_CLAUDE_CODE_CONTEXT = 65_536  # it keeps room for a reply and a summary, beside its own prompt
+_HOUR_MS = 3_600_000
 
 
 class Target(NamedTuple):
@@ -63,8 +65,14 @@ def connect(
     card = _choose_model([card for card in cards if "chat" in card["capabilities"]], model)
     target = Target(remote.url, remote.api_key or "none", card["id"], card["context_length"])
     instructions, settings = _PROGRAMS[program]
-    if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
+    if program in ("codex", "opencode") and target.context < _AGENT_CONTEXT:
         say(f"A context of {target.context} tokens is too small for {program}'s own prompt.")
+    if program == "claude-code" and target.context < _CLAUDE_CODE_CONTEXT:
+        say(
+            f"A context of {target.context} tokens leaves Claude Code little room: its own prompt "
+            f"has about 12,000. Serve with --context {_CLAUDE_CODE_CONTEXT}, or start it as "
+            "'claude --bare', whose prompt has about 1,100."
+        )
     say(instructions)  # on stderr, so that stdout can go straight into a file
     print(printable(target.fill(settings) if isinstance(settings, str) else settings(target)))
 
@@ -125,8 +133,11 @@ def _claude_code(target: Target) -> str:
         ANTHROPIC_AUTH_TOKEN=target.key,
         ANTHROPIC_MODEL=target.model,
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": target.model for tier in tiers},
-        CLAUDE_CODE_AUTO_COMPACT_WINDOW=target.context,
+        CLAUDE_CODE_MAX_CONTEXT_TOKENS=target.context,
         CLAUDE_CODE_MAX_OUTPUT_TOKENS=target.max_output,
+        # It would give up on a prefill after ten minutes, which a large model on a CPU can take.
+        API_TIMEOUT_MS=_HOUR_MS,
+        CLAUDE_STREAM_IDLE_TIMEOUT_MS=_HOUR_MS,
     )
 
 

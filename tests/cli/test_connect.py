@@ -42,3 +42,9 @@ def test_the_settings_parse_and_name_this_server(running, program):
 def test_an_unknown_model_is_named(running):
     flags = ["--port", running.address[1], "--api-key=sesame", "--model=other"]
     assert "no chat model 'other'" in failure_line(cortexlite("connect", "codex", *flags))
+
+
+def test_claude_code_is_told_the_context_and_its_user_that_it_is_small(running):
+    result = cortexlite("connect", "claude-code", "--port", running.address[1], "--api-key=sesame")
+    assert shell(result.stdout)["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "777"
+    assert "--context 65536" in result.stderr and "--bare" in result.stderr
