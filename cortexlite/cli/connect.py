@@ -65,9 +65,9 @@ def connect(
     card = _choose_model([card for card in cards if "chat" in card["capabilities"]], model)
     target = Target(remote.url, remote.api_key or "none", card["id"], card["context_length"])
     instructions, settings = _PROGRAMS[program]
-    if program in ("codex", "opencode") and target.context < _AGENT_CONTEXT:
+    if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
         say(f"A context of {target.context} tokens is too small for {program}'s own prompt.")
-    if program == "claude-code" and target.context < _CLAUDE_CODE_CONTEXT:
+    elif program == "claude-code" and target.context < _CLAUDE_CODE_CONTEXT:
         say(
             f"A context of {target.context} tokens leaves Claude Code little room: its own prompt "
             f"has about 12,000. Serve with --context {_CLAUDE_CODE_CONTEXT}, or start it as "

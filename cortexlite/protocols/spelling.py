@@ -22,22 +22,21 @@ def takes_any_case(kind: object) -> bool:
 
 def respelled(value: Any, kind: Any) -> Any:
     """Decoded JSON, spelled as `kind` declares it. A schema or other free value is left alone."""
-    return _respelled(value, _type_info(kind), any_case=takes_any_case(kind))
+    return _respelled(value, _options(_type_info(kind)), any_case=takes_any_case(kind))
 
 
-def _respelled(value: Any, kind: inspect.Type, *, any_case: bool) -> Any:
-    if not isinstance(value, float | list | dict):
-        return value
-    for option in _options(kind):
+def _respelled(value: Any, options: list[inspect.Type], *, any_case: bool) -> Any:
+    for option in options:
         if isinstance(value, float) and value.is_integer() and _is_integer(option):
             return int(value)
         if isinstance(value, list) and isinstance(option, inspect.ListType):
-            return [_respelled(item, option.item_type, any_case=any_case) for item in value]
+            inner = _options(option.item_type)
+            return [_respelled(item, inner, any_case=any_case) for item in value]
         if isinstance(value, dict) and _is_struct_for(option, value):
             if any_case:
                 value = {key.lower(): item for key, item in value.items()}
             return value | {
-                name: _respelled(value[name], field.type, any_case=any_case)
+                name: _respelled(value[name], _options(field.type), any_case=any_case)
                 for field in option.fields
                 if (name := field.encode_name) in value
             }

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 import yaml
 
+from tests.kit import tiny
 from tests.kit.server import Running, cortexlite, failure_line
 
 NAME = 'it\'s "$(odd)"'
@@ -44,7 +45,10 @@ def test_an_unknown_model_is_named(running):
     assert "no chat model 'other'" in failure_line(cortexlite("connect", "codex", *flags))
 
 
-def test_claude_code_is_told_the_context_and_its_user_that_it_is_small(running):
-    result = cortexlite("connect", "claude-code", "--port", running.address[1], "--api-key=sesame")
-    assert shell(result.stdout)["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "777"
+def test_claude_code_is_told_the_context_and_its_user_that_it_is_small(lab, new_path):
+    path = tiny.random_model(new_path(), metadata={"llama.context_length": 32768})
+    lab.ask("models/start", model=path.stem, ctx_len=32768)
+    result = cortexlite("connect", "claude-code", f"--model={path.stem}", env=lab.env)
+    assert shell(result.stdout)["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "32768"
     assert "--context 65536" in result.stderr and "--bare" in result.stderr
+    assert "too small" in cortexlite("connect", "claude-code", "--model=llama", env=lab.env).stderr

@@ -40,14 +40,17 @@ def agent(tmp_path):
     return tiny.scripted(tmp_path / "agent.gguf", script, ["<|end|>", "<|im_end|>"], metadata)
 
 
-def claude(server, home, prompt):
-    """The events of one run. It is given only our server, and a home of its own."""
+def claude(server, home, prompt, then=""):
+    """The events of one run. It is given only our server, and a home of its own.
+
+    `then` is a line for the shell, after those that `connect` prints.
+    """
     settings = cortexlite("connect", "claude-code", "--api-key=sesame", env=server.env).stdout
     env = {"PATH": os.environ["PATH"], "HOME": str(home)}
     env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
     command = [os.environ["CLAUDE_PROGRAM"], "--print", "--verbose", "--output-format=stream-json"]
     result = subprocess.run(
-        ["bash", "-c", f'{settings}\nexec "$@"', "bash", *command, "--max-turns=6"],
+        ["bash", "-c", f'{settings}\n{then}\nexec "$@"', "bash", *command, "--max-turns=6"],
         input=prompt,
         env=env,
         cwd=home,
@@ -71,7 +74,11 @@ def test_it_loads_a_deferred_tool_and_completes_its_rounds(agent, tmp_path):
     assert end["usage"]["cache_read_input_tokens"] > end["usage"]["input_tokens"] / 2
 
 
-def test_it_recognises_a_prompt_that_is_too_long(agent, tmp_path):
+def test_it_reads_the_numbers_of_a_prompt_that_is_too_long(agent, tmp_path):
     with Running(agent, "--context=2048", key="sesame") as server:
-        end = claude(server, tmp_path, "Hello")[-1]
-    assert end["is_error"] and end["result"].startswith("Prompt is too long"), end
+        # If it knew the context, it would refuse the prompt by itself.
+        end = claude(server, tmp_path, "Hello", "unset CLAUDE_CODE_MAX_CONTEXT_TOKENS")[-1]
+        assert server.metric("requests_total", "agent")
+    assert end["result"].startswith("Prompt is too long") and "limit 2048" in end["result"], end[
+        "result"
+    ]

@@ -183,13 +183,13 @@ def test_errors_and_the_key_are_anthropics(llama):
 
 
 def test_an_overflow_has_the_numbers_that_claude_code_reads(lab):
-    for length in (4096 - count(lab, ""), 5000, 50_000):
+    for length in (4096 - count(lab, ""), 20_000, 140_000):
         with pytest.raises(anthropic.BadRequestError) as caught:
             ask(lab, "llama", "a" * length)
         found = re.search(r"prompt is too long\D*(\d+) tokens > (\d+) maximum", str(caught.value))
         tokens, most = map(int, found.groups())
         assert 4095 <= most <= 4096 and most < tokens <= count(lab, "a" * length)
-        assert tokens == count(lab, "a" * length) or "at least" in found[0]
+        assert "at least" in found[0] if length > 8 * 4096 else tokens == count(lab, "a" * length)
 
 
 def test_models_are_listed_in_pages_and_described(server):

@@ -25,6 +25,7 @@ from cortexlite.worker.toolcalls.history import turn_starts, without_oldest
 
 # Without vision, this replaces an image in a tool's result. An error would end an agent's loop.
 _IMAGE_NOTICE = "[An image, which this model cannot see.]"
+_COUNTED_CONTEXTS = 8  # the error for a prompt up to this many contexts long has its exact length
 
 
 class PromptBuilder:
@@ -79,11 +80,12 @@ class PromptBuilder:
     def _chat_prompt(
         self, chat: Chat, job: Generate, settings: ModelSettings, where: str
     ) -> Prompt:
-        check = partial(self._check_text, where=where, job=job)
+        check = partial(self._check_text, where=where, param=job.param, room=self._most_read(job))
         encoder = self._chat_encoder(settings.template)
         chat, images = self._extract_images(_with_settings(chat, settings))
         if chat.truncate:
-            chat = self._truncate(chat, job, partial(encoder.render, check_length=check), images)
+            render = partial(encoder.render, check_length=partial(check, room=self._context))
+            chat = self._truncate(chat, job, render, images)
         prompt = encoder.encode(chat, job.constraint, check)
         tokens = self._after_earlier(self._with_bos(prompt.tokens), job)
         shift = len(tokens) - len(prompt.tokens)
@@ -213,7 +215,7 @@ class PromptBuilder:
         if suffix == "" and job.files is None and (job.echo or vocabulary.fim is None):
             suffix = None
         if isinstance(given, str):
-            self._check_text(given + (suffix or ""), where, job)
+            self._check_text(given + (suffix or ""), where, job.param, self._most_read(job))
             tokens = vocabulary.encode(given, special=suffix is None)
         else:
             vocabulary.check(given, f"'{where}'", "prompt")
@@ -230,12 +232,16 @@ class PromptBuilder:
         lacks_it = self._vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
-    def _check_text(self, text: str, where: str, job: Generate) -> None:
-        room = self._context
-        if job.cut_after is not None:  # it has to be tokenized whole before it is cut
-            room = max(room, limits.TOKENIZE_TOKENS)
+    def _most_read(self, job: Generate) -> int:
+        """The most tokens of a prompt that is tokenized whole: to cut it, or to say its length."""
+        most = limits.TOKENIZE_TOKENS
+        if job.cut_after is None:
+            most = min(most, _COUNTED_CONTEXTS * self._context)
+        return max(most, self._context)
+
+    def _check_text(self, text: str, where: str, param: str, room: int) -> None:
         if floor := self._vocabulary.too_many_tokens(text, room):
-            raise self._too_long(floor, where, job.param, exact=False)
+            raise self._too_long(floor, where, param, exact=False)
 
     def _too_long(self, tokens: int, where: str, param: str, *, exact: bool = True) -> InvalidInput:
         """Anthropic's clients read the numbers from "N tokens > M maximum", to shorten a chat."""
