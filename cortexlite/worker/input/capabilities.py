@@ -32,7 +32,7 @@ class Capabilities:
     arguments_as_text: bool = False  # it wants a call's arguments as JSON text, not as a dict
     tools_place: ToolsPlace | None = "tools"  # where it looks for tools. None if it shows none.
     system: bool = True  # it shows a system message at the start
-    late_system: bool = True  # it shows one later in the chat
+    late_system: bool = True  # it shows one later in the chat, and still shows the first
     repeated_roles: bool = True  # it takes two user turns in a row
     any_order: bool = True  # the assistant may speak first, and the user straight after a tool
     any_id: bool = True  # it takes call ids of any form
@@ -132,11 +132,12 @@ def probe(render: Callable[[dict[str, Any]], str]) -> tuple[Capabilities, str]:
         p for p in get_args(ToolsPlace) if "TOOL_MARK" in text(*opening, tools=True, tools_place=p)
     )
     user_after_tool = not sample or text(_USER, *_exchange(_ID), _USER, tools=True)
+    late = text(*opening, _REPLY, Message("system", "LATE_MARK"), _USER)
     found = replace(
         found,
         tools_place=next(places, None),
         system=system,
-        late_system="SYSTEM_MARK" in text(_USER, _REPLY, _SYSTEM, _USER),
+        late_system="LATE_MARK" in late and ("SYSTEM_MARK" in late or not system),
         repeated_roles="USER_MARK" in text(_USER, Message("user", "Again")),
         any_order=bool(text(_REPLY, _USER) and user_after_tool),
         any_id=not sample or bool(call("call_1")),

@@ -57,6 +57,15 @@ def test_every_template_shows_all_that_was_said(templates, case):
     assert failures == {}
 
 
+def test_no_template_loses_a_system_message_for_a_later_one(templates):
+    """Claude Code sends one after the user's turn, and another after a tool's result."""
+    rules, first, second = (Message("system", text) for text in ("RULES", "NOTE_1", "NOTE_2"))
+    chat = Chat([rules, ROUND_TRIP[0], first, *ROUND_TRIP[1:], second], [TOOL])
+    texts = {name: template.render(chat).text for name, template in templates.items()}
+    said = {message.content for message in chat.messages}
+    assert [name for name, text in texts.items() if not all(s in text for s in said)] == []
+
+
 def test_effort_and_variables_reach_the_template(templates):
     def render(name, **options):
         return templates[name].render(Chat([Message("user", "Hi")], **options))

@@ -158,6 +158,14 @@ def test_rendered_calls_are_allowed_and_parse_back_to_themselves(speaker, must_c
         )
 
 
+def test_a_name_may_have_letters_of_any_script(speaker):
+    name = "lumière_天气"
+    text = speaker.written(Message("assistant", calls=[ToolCall("a", name, "{}")]))
+    parser, grammar = speaker.prompt(tools=[Tool(name, "", SEND_ALL.parameters)])
+    assert speaker.allows(grammar, text), text
+    assert [called for called, _ in parse(parser, text)["calls"]] == [name]
+
+
 def test_a_plain_answer_is_allowed_unless_a_call_is_required(speaker):
     text = speaker.written(Message("assistant", "Use <b> and {x}."))
     parser, grammar = speaker.prompt()
