@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +20,9 @@ _LOCK_SECONDS = 30
 
 def home() -> Path:
     chosen = os.environ.get("CORTEXLITE_HOME")
-    return Path(chosen).expanduser() if chosen else user_data_path("cortexlite", appauthor=False)
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return user_data_path("cortexlite", appauthor=False)
 
 
 def hub_cache() -> Path:
@@ -52,6 +54,9 @@ def writing(path: Path, waiting: Callable[[], object] | None = None) -> Iterator
         try:
             yield
         finally:
+            # filelock passes over a file that was deleted while it waited. Windows refuses this.
+            with suppress(OSError):
+                Path(lock.lock_file).unlink()
             lock.release()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -66,6 +71,14 @@ def commit(draft: Path, path: Path) -> None:
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def remove_empty_folders(folder: Path) -> None:
+    """Remove a folder under the home if it is empty, and so on upwards."""
+    with suppress(OSError):
+        while home() in folder.parents:
+            folder.rmdir()
+            folder = folder.parent
 
 
 def set_aside(path: Path) -> Path:

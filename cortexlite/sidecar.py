@@ -42,6 +42,7 @@ class Server:
         self._url: str | None = None
         self._last_log_line = ""  # the reason, if the server fails to start
         self._adding = threading.Lock()  # so that each `add` reads its own answer
+        self._unanswered = 0  # lines sent. Ctrl-C may have cut an earlier `add` short.
 
     @property
     def url(self) -> str:
@@ -72,6 +73,7 @@ class Server:
             start_new_session=True,  # Ctrl-C is for this program to handle
         )
         assert process.stdout and process.stderr
+        self._unanswered = 0
         copier = threading.Thread(target=self._copy_log, args=(process.stderr,), daemon=True)
         copier.start()
         try:
@@ -87,17 +89,18 @@ class Server:
         return self
 
     def add(self, path: str | os.PathLike[str], name: str | None = None) -> str:
-        """Add a local GGUF file to the library without copying it. Returns the model's name."""
+        """Add a GGUF file or a checkpoint to the library, where it lies. Returns its name."""
         process = self._process
         if not (process and process.stdin and process.stdout):
             raise ServerError("The server is not running.")
         with self._adding, suppress(OSError):
-            print(
-                json.dumps({"add": str(Path(path).expanduser().absolute()), "name": name}),
-                file=process.stdin,
-                flush=True,
-            )
-            if line := process.stdout.readline():
+            request = {"add": str(Path(path).expanduser().absolute()), "name": name}
+            print(json.dumps(request), file=process.stdin, flush=True)
+            self._unanswered += 1
+            while line := process.stdout.readline():
+                self._unanswered -= 1
+                if self._unanswered:
+                    continue
                 outcome = json.loads(line)
                 if "error" in outcome:
                     raise ServerError(outcome["error"])

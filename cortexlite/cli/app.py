@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli import batch, connect, doctor, lend, models, remote, run, serve
+from cortexlite.cli import batch, connect, doctor, lend, models, remote, remove, run, serve, storage
 from cortexlite.cli.options import with_flag_groups
 from cortexlite.cli.output import printable
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
@@ -65,7 +65,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "ls": models.list_models,
     "add": models.add,
     "show": models.show,
-    "rm": models.rm,
+    "rm": remove.rm,
+    "clean": storage.clean,
     "ps": remote.ps,
     "stop": remote.stop,
     "lend": lend.lend,

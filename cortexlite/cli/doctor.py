@@ -1,34 +1,34 @@
 """cortexlite doctor."""
 
 import platform
+import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, Lenders
+from cortexlite.cli import storage
+from cortexlite.cli.options import AsJson, Catalogs, CpuKernels, Folders, Lenders
 from cortexlite.cli.output import print_result, print_table, printable, say
 from cortexlite.cli.remote import Remote
-from cortexlite.home import home, hub_cache
+from cortexlite.home import home, home_digest, hub_cache
 from cortexlite.ipc.devices import endpoints
 from cortexlite.ipc.errors import CortexliteError, format_size
 from cortexlite.ipc.loading import Build, Probe
+from cortexlite.models.catalog import Catalog
 from cortexlite.models.library import Library
-from cortexlite.models.upkeep.health import (
-    BY_REPAIR,
-    Finding,
-    in_models,
-    in_records,
-    set_aside_files,
-)
+from cortexlite.models.upkeep import cleanup, health
+from cortexlite.models.upkeep.health import BY_REPAIR, Finding
 from cortexlite.pool.machine import default_threads, total_memory
 
 
 def doctor(
     catalog: Catalogs = None,
+    models_dir: Folders = None,
     as_json: AsJson = False,
     kernels: CpuKernels = "auto",
     repair: Annotated[
@@ -38,13 +38,15 @@ def doctor(
     *,
     remote: Remote,
 ) -> None:
-    """Show the build, the kernels, the devices, the memory, the paths, and what is damaged."""
+    """Show the build, the kernels, the devices, the memory, what is stored, and what is wrong."""
     import asyncio
     from importlib.metadata import version
 
     from cortexlite.pool.worker import ask_once
 
-    problems, installed = _examine(catalog, repair=repair)
+    problems, installed, entries = _examine(catalog, models_dir, repair=repair)
+    problems += _known_to_the_server(remote, {problem["name"] for problem in problems})
+    stored = storage.stored(entries)
     build = asyncio.run(ask_once(Probe(kernels, endpoints(rpc or "")), Build))
     loaded = {card["id"]: card["worker"] for card in remote.cards() if card["worker"]}
     facts = {
@@ -64,7 +66,9 @@ def doctor(
     }
     if as_json:
         facts |= {"unused_cards": build.unused_cards, "loaded": loaded}
-        facts |= {"problems": problems, "set_aside": list(map(str, set_aside_files()))}
+        facts |= {"problems": problems, "set_aside": list(map(str, storage.set_aside_files()))}
+        facts |= {"stored": list(map(_as_json, stored))}
+        facts |= {"your_files": list(map(str, storage.not_ours(stored)))}
         print_result(facts, [], as_json=True)
         return
     if fallback := facts.pop("kernels_fallback"):
@@ -83,34 +87,68 @@ def doctor(
         print(f"\n{printable(where.strip())}")
     for advice in build.unused_cards:
         print(f"\n{printable(advice)}")
-    print("" if problems else "\nNo store is damaged.")
+    _print_stored(stored)
+    print("" if problems else "\nNothing is wrong with the models or the stores.")
     for found in problems:
-        print(printable(f"{found['problem']} {found['remedy']}"))
-    for file in set_aside_files():
-        size = format_size(file.stat().st_size)
-        print(printable(f"{file} ({size}) was set aside. Delete it when you no longer want it."))
+        print(printable(f"{found['name']}: {found['problem']} {found['remedy']}".strip()))
 
 
-def _examine(catalogs: list[Path] | None, *, repair: bool) -> tuple[list[dict[str, str]], int]:
-    """The problems that are left, and how many models are installed."""
-    problems, installed = [], []
+def _print_stored(stored: list[storage.Stored]) -> None:
+    rows = [
+        (format_size(item.size), item.holds, shlex.join(["cortexlite", *item.freed_by]))
+        for item in stored
+    ]
+    if others := storage.not_ours(stored):
+        holds = f"Your own: {others[0].relative_to(home())}"
+        if len(others) > 1:
+            holds += f" and {len(others) - 1} more"
+        rows.append((format_size(cleanup.size_of(others)), holds, "no command"))
+    if rows:
+        print()
+        print_table([("SIZE", "STORED", "FREED BY"), *rows])
+
+
+def _as_json(item: storage.Stored) -> dict[str, Any]:
+    facts = {"name": item.name, "holds": item.holds, "size": item.size, "freed_by": item.freed_by}
+    return facts | {"files": list(map(str, item.files))}
+
+
+def _examine(
+    catalogs: list[Path] | None, folders: list[Path] | None, *, repair: bool
+) -> tuple[list[dict[str, str]], int, Catalog]:
+    """The problems that are left, how many models are installed, and the catalog."""
+    problems, installed, catalog = [], [], Catalog()
 
     def deal_with(findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            if repair and finding.repair:
-                say(finding.repair())
+        for name, problem, remedy, mend in findings:
+            if repair and mend:
+                say(mend())
             else:
-                problems.append({"problem": finding.problem, "remedy": finding.remedy})
+                problems.append(
+                    {"name": health.plain_text(name), "problem": problem, "remedy": remedy}
+                )
 
-    deal_with(in_records())
+    deal_with(health.in_records())
     deal_with(_in_response_store())
     try:
-        library = Library(catalogs)
-        installed = library.installed()
-        deal_with(in_models(library.catalog, installed))
+        library = Library(catalogs, folders)
+        installed, catalog = library.installed(), library.catalog
+        named = {problem["name"] for problem in problems}
+        deal_with(finding for finding in library.findings(installed) if finding.name not in named)
+        deal_with(health.unused_downloads(catalog, installed))
     except CortexliteError as error:
-        problems.append({"problem": error.message, "remedy": "Then run 'cortexlite doctor' again."})
-    return problems, len(installed)
+        deal_with([Finding("catalog", error.message, "Then run 'cortexlite doctor' again.")])
+    return problems, len(installed), catalog
+
+
+def _known_to_the_server(remote: Remote, named: set[str]) -> list[dict[str, str]]:
+    """A running server has its own folders and flags, and has tried to load some models."""
+    with suppress(CortexliteError, LookupError, TypeError):
+        if (state := remote.call("library"))["home"] == home_digest():
+            return [
+                found | {"remedy": ""} for found in state["problems"] if found["name"] not in named
+            ]
+    return []
 
 
 def _in_response_store() -> Iterator[Finding]:
@@ -124,6 +162,7 @@ def _in_response_store() -> Iterator[Finding]:
 
     try:
         if store.path.exists() and (problem := store.damage()):
-            yield Finding(problem, BY_REPAIR, salvage)
+            yield Finding(store.path.name, problem, BY_REPAIR, salvage)
     except CortexliteError as error:
-        yield Finding(error.message, "Until that is put right, serve with --no-store.")
+        remedy = "Until that is put right, serve with --no-store."
+        yield Finding(store.path.name, error.message, remedy)

@@ -1,34 +1,40 @@
-"""pull, add, list, show and rm: the models on this machine."""
+"""pull, add, list and show: the models on this machine."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import typer
+from msgspec.structs import asdict
 
 from cortexlite.cli.load_flags import PlanFlags
 from cortexlite.cli.options import AsJson, Catalogs, Folders, flag, model_argument
-from cortexlite.cli.output import print_result, printable, progress_bars
+from cortexlite.cli.output import print_result, printable, progress_bars, say
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.devices import Neighbours
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
 from cortexlite.ipc.loading import LoadOptions, Profile
-from cortexlite.models import added
+from cortexlite.models.catalog import OWN_KEYS, CatalogEntry
+from cortexlite.models.catalog_loader import built_in_file
+from cortexlite.models.inventory import checkpoints
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
-from cortexlite.models.reference import HubReference
+from cortexlite.models.resolve import only_model
 from cortexlite.models.upkeep import cleanup
+from cortexlite.models.upkeep.health import by_name, in_models, plain_text
 from cortexlite.pool.sizing import describe_load, wanted_context
 
 _NONE_INSTALLED = "No model is installed. 'cortexlite list --all' shows some to pull."
 
 
 def pull(
-    model: Annotated[str, model_argument("A catalog name or owner/repo[:QUANT].")],
+    model: Annotated[
+        str, model_argument("A catalog name, owner/repo[:QUANT] or a checkpoint folder.")
+    ],
     catalog: Catalogs = None,
     as_json: AsJson = False,
     *,
@@ -38,19 +44,26 @@ def pull(
     from cortexlite.models.install.pull import pull_missing_projector
 
     library = Library(catalog)
-    if not library.catalog.name_of(model) and os.path.exists(model):  # noqa: PTH110
+    folder, _ = checkpoints.split_type(Path(model))
+    is_checkpoint = library.is_path(model) and checkpoints.is_checkpoint(folder)
+    if not is_checkpoint and not library.catalog.name_of(model) and os.path.exists(model):  # noqa: PTH110
         how = "add" if Path(model).is_file() else "serve"
         if how == "add" or "/" not in model:
             raise InvalidInput(
                 f"{model} is on this machine already. Use 'cortexlite {how} {model}'."
             )
     with progress_bars() as report:
-        pulled = library.pull(model, report)
+        if is_checkpoint:
+            pulled = only_model(library.obtain(model, library.resolver(report)), model)
+        else:
+            pulled = library.pull(model, report)
         pulled = library.resolver().as_listed(pulled)
         pull_missing_projector(pulled, report)
     if pulled.name not in library.catalog:
         pulled = next((m for m in library.installed() if m.files == pulled.files), pulled)
-    if not catalog:
+    for finding in in_models(library.catalog, [pulled]):
+        say(finding.text)
+    if not (catalog or is_checkpoint):
         remote.offer(model)
     facts = _summary(pulled)
     where, size = pulled.adapter or pulled.files[0], format_size(facts["disk"])
@@ -60,7 +73,9 @@ def pull(
 
 
 def add(
-    file: Annotated[Path, typer.Argument(help="A GGUF file.", show_default=False)],
+    file: Annotated[
+        Path, typer.Argument(help="A GGUF file or a checkpoint folder.", show_default=False)
+    ],
     name: Annotated[
         str | None, typer.Option("--name", help="Default: the file's stem.", metavar="NAME")
     ] = None,
@@ -68,10 +83,15 @@ def add(
     *,
     remote: Remote,
 ) -> None:
-    """Put a local file in the library, where it lies. 'rm' takes it out, and leaves the file."""
-    model = Library().add(file, name)
+    """Put a local model in the library, where it lies. 'rm' takes it out, and leaves its files."""
+    with progress_bars() as report:
+        model = Library().add(file, name, report)
     remote.offer(model.name)
-    print_result(_summary(model), f"Added {model.name}, at {model.files[0]}", as_json=as_json)
+    print_result(
+        _summary(model),
+        f"Added {model.name}, at {model.checkpoint or model.files[0]}",
+        as_json=as_json,
+    )
 
 
 def list_models(
@@ -80,19 +100,28 @@ def list_models(
     models_dir: Folders = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the installed models."""
+    """List the installed models, your catalog's others, and what is wrong with any of them."""
     library = Library(catalog, models_dir)
-    summaries = [_summary(model) for model in library.installed()]
-    if everything:
-        installed = {summary["name"] for summary in summaries}
-        summaries += [_pullable(library, name) for name in library.catalog if name not in installed]
-    rows = [(s["name"], _size(s), s.get("problem") or _purpose(s), s["source"]) for s in summaries]
+    models = library.installed()
+    summaries = {plain_text(model.name): _summary(model) for model in models}
+    problems = by_name(library.findings(models))
+    for name, file in library.catalog.defined_in.items():
+        wanted = everything or file != built_in_file() or name in problems
+        if wanted and name in library.catalog and name not in summaries:
+            summaries[name] = _pullable(library, name)
+    for name, problem in problems.items():
+        nothing = {"name": name, "description": "", "source": "", "installed": False}
+        summaries.setdefault(name, nothing)["problem"] = problem
+    rows = [(s["name"], _size(s), _purpose(s), s["source"]) for s in summaries.values()]
     shown = [("NAME", "SIZE", "FOR", "SOURCE"), *rows] if rows else _NONE_INSTALLED
-    print_result(summaries, shown, as_json=as_json)
+    print_result(list(summaries.values()), shown, as_json=as_json)
+    if not as_json:
+        for name, problem in problems.items():
+            print(printable(f"\n{name}: {problem}"))
 
 
 def show(
-    model: Annotated[str, model_argument("An installed model, a catalog name or a .gguf path.")],
+    model: Annotated[str, model_argument("An installed model, a catalog name or a path.")],
     catalog: Catalogs = None,
     models_dir: Folders = None,
     as_json: AsJson = False,
@@ -103,11 +132,16 @@ def show(
     """Describe a model, and how it would be fitted to this machine."""
     library = Library(catalog, models_dir)
     try:
-        facts = _details(library.locate(model), plan.options(), remote)
+        found = library.locate(model)
     except NotFound:
         if (name := library.catalog.name_of(model)) is None:
             raise
-        facts = _pullable(library, name)
+        entry = library.catalog[name]
+        facts = _pullable(library, name) | {"aliases": entry.aliases} | _settings(entry)
+    else:
+        facts = _details(found, plan.options(), remote)
+        if problems := by_name(in_models(library.catalog, [found])):
+            facts["problem"] = " ".join(problems.values())
     rows = [
         (key.replace("_", " "), _plain(key, value))
         for key, value in facts.items()
@@ -116,72 +150,12 @@ def show(
     print_result(facts, rows, as_json=as_json)
 
 
-def rm(
-    models: Annotated[list[str], model_argument("Installed models.", metavar="MODEL")],
-    catalog: Catalogs = None,
-    models_dir: Folders = None,
-    as_json: AsJson = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Delete from the hub cache, whoever fetched it.")
-    ] = False,
-    *,
-    remote: Remote,
-) -> None:
-    """Delete models that cortexlite fetched or made, or what an unfinished pull left."""
-    library = Library(catalog, models_dir)
-    found = [_removal(library, given, force) for given in models]  # refuse before deleting any
-    removals = {removal.name: removal for removal in found}
-    loaded = [card for card in remote.cards() if card["loaded"]]
-    for _, model, remove in removals.values():
-        if model and not model.adapter:
-            for card in loaded:
-                if card["files_digest"] == model.digests[0]:
-                    remote.call("models/stop", {"model": card["id"]})
-        outcome = remove()
-        if not as_json:
-            print(printable(outcome))
-    print_result({"deleted": list(removals)}, [], as_json=as_json)
-
-
-class _Removal(NamedTuple):
-    name: str
-    model: Model | None  # if it is installed
-    remove: Callable[[], str]  # returns a sentence on what it did
-
-
-def _removal(library: Library, given: str, force: bool) -> _Removal:
-    name, model = library.catalog.name_of(given) or given, None
-    stranded: list[Path] = []
-    try:
-        model = library.locate(given)
-        name = model.name
-    except NotFound:
-        if name not in added.read():
-            entry = library.catalog.get(name)
-            reference = HubReference.parse(entry.adapter or entry.source if entry else given)
-            if not (reference and (stranded := cleanup.stranded(reference.repo, force=force))):
-                raise
-    in_place = name in added.read()
-    if model and not (in_place or force):
-        cleanup.check_removable(model)
-
-    def remove() -> str:
-        if in_place:
-            return f"Removed {name} from the library, and left {added.forget(name)}"
-        if model:
-            return f"Deleted {name}, and freed {format_size(cleanup.remove(model, force=force))}"
-        freed = cleanup.delete(stranded, force=force)
-        return f"Freed {format_size(freed)} that a pull of {name} left"
-
-    return _Removal(name, model, remove)
-
-
 def _summary(model: Model) -> dict[str, Any]:
-    entry = model.entry
+    entry, place = model.entry, model.checkpoint or model.files[0]
     facts: dict[str, Any] = {
-        "name": model.name,
+        "name": plain_text(model.name),
         "description": entry.description,
-        "source": entry.adapter or entry.source or model.repo or model.app or str(model.files[0]),
+        "source": entry.adapter or entry.source or model.repo or model.app or str(place),
         "installed": True,
         "files": list(map(str, model.files)),
         "size": model.size,
@@ -190,7 +164,10 @@ def _summary(model: Model) -> dict[str, Any]:
     with suppress(CortexliteError):
         shared = model.base and not model.adapter
         facts["disk"] = 0 if shared else cleanup.size_of(cleanup.files_of(model))
+    if model.checkpoint:
+        facts["converted"] = not (model.preview or model.problem)
     try:
+        model.check()
         vectors = {"dimensions": model.dimensions} if model.dimensions else {}
         return facts | {"capabilities": model.capabilities} | vectors
     except CortexliteError as error:
@@ -208,11 +185,33 @@ def _pullable(library: Library, name: str) -> dict[str, Any]:
 
 
 def _details(model: Model, options: LoadOptions, remote: Remote) -> dict[str, Any]:
+    model.check()
+    header = model.header
+    if model.preview:
+        planned = {
+            "context": wanted_context(model, options.context),
+            "plan": f"Its first use converts it, to about {format_size(model.preview.size)}. "
+            f"'cortexlite pull {model.checkpoint}:{model.preview.target.stem}' does so now.",
+        }
+    else:
+        planned = _plan(model, options, remote)
+    return _summary(model) | {
+        "aliases": list(dict.fromkeys(alias for alias in model.aliases if alias != model.name)),
+        "architecture": header.architecture,
+        "quantisation": header.quantisation,
+        "trained_context": header.number("context_length"),
+        **planned,
+        **_settings(model.entry),
+        "sampling": model.sampling.given,
+        **_companions(model),
+    }
+
+
+def _plan(model: Model, options: LoadOptions, remote: Remote) -> dict[str, Any]:
     import asyncio
 
     from cortexlite.pool.worker import ask_once
 
-    header = model.header
     workers = {w["model"]: w for card in remote.cards() if (w := card["worker"]) and "cards" in w}
     held: Counter[str] = Counter()  # by the running server. The plan is for cards without it.
     for worker in workers.values():
@@ -241,14 +240,7 @@ def _details(model: Model, options: LoadOptions, remote: Remote) -> dict[str, An
             planned["memory"] = fitted(2**62).memory
     if own := workers.get(model.host.name):
         planned["loaded_on"] = ". ".join(filter(None, [own["device"], own["why"]]))
-    return _summary(model) | {
-        "architecture": header.architecture,
-        "quantisation": header.quantisation,
-        "trained_context": header.number("context_length"),
-        **planned,
-        "sampling": model.sampling.given,
-        **_companions(model),
-    }
+    return planned
 
 
 def _companions(model: Model) -> dict[str, str]:
@@ -259,12 +251,27 @@ def _companions(model: Model) -> dict[str, str]:
     found = {
         "projector": projector,
         "adapter": model.adapter,
-        "draft": model.draft and model.draft.name,
+        "base": model.base and model.base.name,
+        "draft": model.usable_draft and model.usable_draft.name,
     }
     return {key: str(value) for key, value in found.items() if value}
 
 
+def _settings(entry: CatalogEntry) -> dict[str, Any]:
+    """All that an entry sets. Those for its load are apart, since the plan has the same names."""
+    settings = entry.settings
+    given = {key: value for key, value in asdict(settings).items() if value is not None}
+    shown_elsewhere = {*OWN_KEYS, *settings.loading, "adapter"}
+    facts = {key: value for key, value in given.items() if key not in shown_elsewhere}
+    facts["sampling"] = entry.sampling.given
+    return facts | ({"load_settings": settings.loading} if settings.loading else {})
+
+
 def _size(summary: dict[str, Any]) -> str:
+    if "problem" in summary and not summary.get("disk"):
+        return "-"
+    if summary.get("converted") is False:
+        return "not converted"
     if summary["installed"]:
         return format_size(summary["disk"]) if summary["disk"] else "shared"
     size = summary.get("download_size")
@@ -272,6 +279,8 @@ def _size(summary: dict[str, Any]) -> str:
 
 
 def _purpose(summary: dict[str, Any]) -> str:
+    if "problem" in summary and "capabilities" not in summary:
+        return "nothing: see below"
     width = f" ({summary['dimensions']} dimensions)" if "dimensions" in summary else ""
     return ", ".join(summary.get("capabilities", [summary["description"]])) + width
 
@@ -281,6 +290,8 @@ def _plain(key: str, value: Any) -> str:
         return format_size(value)
     if key == "cards":
         return ", ".join(f"{format_size(card['memory'])} of {card['device']}" for card in value)
+    if key in ("stop", "system", "template", "chat_template_kwargs"):  # to show their line breaks
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, dict):
         return ", ".join(f"{name} {inner}" for name, inner in value.items()) or "OpenAI's defaults"
     if isinstance(value, bool):

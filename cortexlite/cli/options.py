@@ -58,7 +58,7 @@ Catalogs = Annotated[
 ]
 Folders = Annotated[
     list[Path] | None,
-    flag("--models-dir", "A folder of GGUF files to use in place.", metavar="DIR"),
+    flag("--models-dir", "A folder of GGUF files or checkpoints, to use in place.", metavar="DIR"),
 ]
 AsJson = Annotated[bool, flag("--json", "Print JSON, for programs.")]
 Host = Annotated[str, flag("--host", "The server's address.")]

@@ -15,7 +15,7 @@ from cortexlite.ipc.errors import InvalidInput
 
 def run(
     *,
-    model: Annotated[str, model_argument("A catalog name, a .gguf path or owner/repo[:QUANT].")],
+    model: Annotated[str, model_argument("A catalog name, a path or owner/repo[:QUANT].")],
     prompt: Annotated[
         list[str] | None, typer.Argument(help="Answer this and exit. Piped text is added to it.")
     ] = None,

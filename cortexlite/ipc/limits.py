@@ -55,6 +55,7 @@ LENT_CONNECTIONS = 16  # that 'cortexlite lend' serves at once
 
 CATALOG_BYTES = 4 * 2**20
 CATALOG_DEPTH = 16  # entries that name one another
+CATALOG_SAVE_SECONDS = 5  # that an empty models.toml is taken to be in the middle of a save
 STORED_RESPONSES = 100_000
 STORED_BYTES = 4 * 2**30
 PULLS = 16

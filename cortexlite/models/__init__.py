@@ -1,5 +1,5 @@
 """From a name to files on disk.
 
-catalog.py reads the names and their settings, and inventory/ finds the files that are here.
+catalog_loader.py reads the names and their settings, and inventory/ finds the files that are here.
 resolve.py joins the two, and install/ fetches what it finds missing. library.py is the way in.
 """

@@ -31,6 +31,12 @@ def fetched(files: Iterable[Path]) -> list[Path]:
     return [f for f in present if blobs.get(str(f.resolve())) == f.stat().st_mtime_ns]
 
 
+def forget_deleted() -> None:
+    """Drop the lines for files that something else has deleted."""
+    with RECORD.editing() as ledger:
+        ledger.blobs = {path: time for path, time in ledger.blobs.items() if Path(path).exists()}
+
+
 def delete(files: Iterable[Path]) -> None:
     """Delete files of the cache, with their blobs and every other link to those."""
     for file, blob in [(file, file.resolve()) for file in files]:

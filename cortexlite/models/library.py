@@ -1,19 +1,25 @@
 """The catalog and the inventory of one home, kept up to date. Commands and servers start here."""
 
+import os
+import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cortexlite.ipc.errors import CortexliteError, InvalidInput
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import InvalidInput, NotFound, Unservable
 from cortexlite.models import added
-from cortexlite.models.catalog import catalog_files, load_catalog
+from cortexlite.models.catalog_loader import catalog_files, load_catalog
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.install.installer import Installer
+from cortexlite.models.inventory import checkpoints
 from cortexlite.models.inventory.scan import DiskScanner, Inventory
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
 from cortexlite.models.reference import HubReference
-from cortexlite.models.resolve import Resolver, find, only_model, same_model
+from cortexlite.models.resolve import Resolver, find, named, only_model, same_model
+from cortexlite.models.upkeep import health
 
 
 class Library:
@@ -21,64 +27,106 @@ class Library:
         self, catalogs: list[Path] | None = None, folders: list[Path] | None = None
     ) -> None:
         self._catalogs = catalogs or []
-        self.problem: str | None = None  # why the catalog in use is not the one on disk
-        self._stamps = self._stamp()
+        self._stamps = _stamps(catalog_files(self._catalogs))
         self.catalog = load_catalog(self._catalogs)
+        self._stamps |= _stamps(self.catalog.template_files)
+        self._save_deadline: float | None = None  # while an emptied file's entries are kept
+        self._reloading = threading.Lock()
         self.scanner = DiskScanner(folders or [])
         for folder in folders or []:
-            if not folder.is_dir():
+            if not os.path.isdir(folder):  # noqa: PTH112
                 raise InvalidInput(f"--models-dir {folder} is not a folder.")
 
     @property
+    def problem(self) -> str | None:
+        """Why the catalog in use is not the one on disk."""
+        return next(iter(self.catalog.problems), None)
+
+    @property
     def stale(self) -> bool:
-        return self._stamp() != self._stamps
+        return self._save_is_overdue() or _stamps(list(self._stamps)) != self._stamps
 
     def reload(self) -> None:
-        """Read the catalog again. A broken one leaves the last good one in use."""
-        stamps = self._stamp()
-        try:
-            self.catalog = load_catalog(self._catalogs)
-            self.problem = None
-        except CortexliteError as error:
-            self.problem = error.message
-        self._stamps = stamps
+        """Read the catalog again. An entry or a file that is broken keeps what it last was."""
+        with self._reloading:
+            stamps = _stamps([*catalog_files(self._catalogs), *self.catalog.template_files])
+            patient = not self._save_is_overdue()
+            self.catalog = load_catalog(self._catalogs, self.catalog, await_saves=patient)
+            self._stamps = _stamps(self.catalog.template_files) | stamps
+            if not self.catalog.awaits_save:
+                self._save_deadline = None
+            elif self._save_deadline is None:
+                self._save_deadline = time.monotonic() + limits.CATALOG_SAVE_SECONDS
 
     def resolver(self, report: Report | None = None) -> Resolver:
         """Over the disk as it is now. With a `report`, it installs what is missing."""
-        scan = self.scanner.everything
-        return Resolver(self.catalog, Installer(scan, report) if report else Inventory(scan))
+        scan, catalog = self.scanner.everything, self.catalog
+        return Resolver(catalog, Installer(scan, report, catalog) if report else Inventory(scan))
+
+    def findings(self, models: list[Model]) -> list[health.Finding]:
+        """What is wrong with the catalog, and with these models."""
+        resolver = self.resolver()
+        return [
+            *health.in_catalog(resolver.catalog, resolver.dead_ends),
+            *health.in_models(resolver.catalog, models),
+        ]
+
+    def check_entry(self, given: str) -> None:
+        """Raise if the catalog has this name, and its entry is bad."""
+        name = self.catalog.name_of(given) or given
+        why = self.catalog.mistake_in(given)
+        if name in self.catalog and (dead_end := self.resolver().dead_ends.get(name)):
+            why = health.dead_end(self.catalog, name, dead_end).text
+        if why:
+            raise Unservable(why, "model")
 
     def installed(self) -> list[Model]:
         return self.resolver().installed
 
     def pull(self, given: str, report: Report) -> Model:
         """Install a catalog name or a repo. `given` is never taken as a path."""
+        self.check_entry(given)
         return self.resolver(report).resolve(given)
 
     def locate(self, given: str) -> Model:
         """An installed model by its name or its path."""
-        if self._is_path(given):
-            return only_model(self.resolver().inventory.at_path(Path(given).expanduser()), given)
-        return find(given, self.installed(), self.catalog)
+        resolver = self.resolver()
+        if self.is_path(given):
+            return only_model(resolver.inventory.at_path(_path(given)), given)
+        if found := named(given, resolver.installed):
+            return found
+        self.check_entry(given)
+        with suppress(NotFound):  # a checkpoint in a --models-dir, with a weight type
+            return resolver.resolve(given)
+        return find(given, resolver.installed, self.catalog)
 
     def obtain(self, argument: str, resolver: Resolver) -> list[Model]:
         """The models that a command line's `[NAME=]MODEL` means."""
         name, equals, given = argument.partition("=")
         if not equals or _exists(argument):
             name, given = "", argument
-        if self._is_path(given):
-            models = resolver.inventory.at_path(Path(given).expanduser())
+        if self.is_path(given):
+            models = resolver.inventory.at_path(_path(given))
         else:
+            self.check_entry(given)
             models = [resolver.resolve(given)]
-        return [replace(only_model(models, name), name=name, aliases=())] if name else models
+        if name:
+            return [
+                resolver.inventory.prepared(
+                    replace(only_model(models, name), name=name, aliases=())
+                )
+            ]
+        return models
 
-    def add(self, path: Path, name: str | None) -> Model:
-        """Put a local model in the catalog, where it lies."""
-        path = path.expanduser().absolute()
-        if path.is_dir():
-            raise InvalidInput(f"{path} is a folder. Add one GGUF file, or use --models-dir.")
-        (model,) = self.resolver().inventory.at_path(path)
-        _ = model.header  # raises if it cannot be served
+    def add(self, path: Path, name: str | None, report: Report) -> Model:
+        """Put a GGUF file or a checkpoint in the catalog, where it lies."""
+        path = _path(str(path)).absolute()
+        if os.path.isdir(path) and not checkpoints.is_checkpoint(path):  # noqa: PTH112
+            raise InvalidInput(
+                f"{path} is a folder with no checkpoint. Add one GGUF file, or use --models-dir."
+            )
+        model = only_model(self.resolver().inventory.at_path(path), str(path))
+        model.check()
         self.reload()
         installed = self.installed()
         known = same_model(model, [other for other in installed if other.name in self.catalog])
@@ -88,6 +136,7 @@ class Library:
         if not name or not name.isprintable() or "=" in name:
             raise InvalidInput(f"{name!r} cannot be a model's name. Choose one with --name.")
         others = [other for other in installed if other.real_files != model.real_files]
+        self.resolver(report).inventory.prepared(model)
         with added.RECORD.editing() as record:
             earlier = [
                 key
@@ -101,20 +150,35 @@ class Library:
                 del record.models[key]
             record.models[name] = str(path)
         self.reload()
-        if self.problem:
-            raise InvalidInput(self.problem)
         return self.resolver().resolve(name)
 
-    def _stamp(self) -> list[str]:
-        return [identity(file) if file.exists() else "" for file in catalog_files(self._catalogs)]
-
-    def _is_path(self, given: str) -> bool:
-        if self.catalog.name_of(given):
+    def is_path(self, given: str) -> bool:
+        if self.catalog.name_of(given) or self.catalog.mistake_in(given):
             return False
-        return _exists(given) or (given.lower().endswith(".gguf") and not HubReference.parse(given))
+        if _exists(given) or checkpoints.split_type(_path(given))[1]:
+            return True
+        spelled_as_one = given.startswith((".", "~")) or os.path.isabs(given)  # noqa: PTH117
+        return spelled_as_one or (given.lower().endswith(".gguf") and not HubReference.parse(given))
+
+    def _save_is_overdue(self) -> bool:
+        return self._save_deadline is not None and time.monotonic() >= self._save_deadline
 
 
-def _exists(path: str) -> bool:
-    with suppress(OSError, ValueError, RuntimeError):
-        return bool(path) and Path(path).expanduser().exists()
-    return False
+def _stamps(files: list[Path]) -> dict[Path, str | None]:
+    """None for a file that is not there."""
+    stamps: dict[Path, str | None] = dict.fromkeys(files)
+    for file in files:
+        with suppress(Unservable):
+            stamps[file] = identity(file)
+    return stamps
+
+
+# os.path, because pathlib raises for an unknown ~user, and for a name that is too long.
+
+
+def _path(given: str) -> Path:
+    return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
+def _exists(given: str) -> bool:
+    return bool(given) and os.path.exists(_path(given))  # noqa: PTH110

@@ -1,6 +1,7 @@
 """An installed model: its name, its files and its settings."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,9 +25,21 @@ OLLAMA_ONLY = (
     "Pull a standard GGUF of this one from Hugging Face, with 'cortexlite pull owner/repo'."
 )
 _DIFFUSION = ("dream", "llada", "llada-moe", "rnd1")
+_NOT_UTF_8 = re.compile(r"[\ud800-\udfff]")  # how Python holds such bytes of a file's name
 _THINKING = re.compile(
     r"[<:\[]think[>\]]|enable_thinking|<\|channel\|?>|START_THINKING", re.IGNORECASE
 )
+
+
+@dataclass(frozen=True)
+class Preview:
+    """What is known of a checkpoint's conversion before it is made."""
+
+    header: Header
+    shards: tuple[Path, ...]
+    target: Path  # the GGUF file to be
+    size: int  # of that file, roughly
+    sees: bool
 
 
 @dataclass(frozen=True)
@@ -38,10 +51,13 @@ class Model:
     repo: str | None = None
     app: str | None = None  # the other program that owns its files
     problem: str | None = None  # why it can never be served
-    lacks: str | None = None  # why it cannot load until it is pulled again
+    checkpoint: Path | None = None  # the local folder of safetensors that it comes from
+    preview: Preview | None = None  # until that is converted. Its files are then the safetensors.
     adapter: Path | None = None
     named_projector: Path | None = None
+    missing_projector: str | None = None  # why the one that its entry names was not found
     draft: "Model | None" = None
+    missing_draft: str | None = None  # likewise
     base: "Model | None" = None  # the entry's source, if that is a model with a name of its own
 
     @property
@@ -53,12 +69,15 @@ class Model:
 
     @cached_property
     def real_files(self) -> tuple[Path, ...]:
-        return tuple(file.resolve() for file in self.files)
+        files = (self.preview.target,) if self.preview else self.files
+        return tuple(Path(os.path.realpath(file)) for file in files)  # resolve() raises on a loop
 
     @property
     def header(self) -> Header:
         if self.problem:
             raise Unservable(f"{self.name} cannot be served. {self.problem}")
+        if self.preview:
+            return self.preview.header
         header = read_header(self.files[0])
         if header.architecture == "clip":
             raise Unservable(f"{self.files[0]} is a projector. Serve the model that it is for.")
@@ -76,11 +95,21 @@ class Model:
             raise Unservable(f"{self.name} cannot be served. {OLLAMA_ONLY}")
         return header
 
+    @property
+    def headers(self) -> list[Header]:
+        """One for each part."""
+        return [self.header] if self.preview else [self.header, *map(read_header, self.files[1:])]
+
     def check(self) -> None:
         """Raise if a fault in its files, or in its adapter's, keeps it from being served."""
-        _ = self.header, self.settings
-        for part in self.files[1:]:
-            read_header(part)
+        self.check_name()
+        _ = self.headers, self.settings
+
+    def check_name(self) -> None:
+        """JSON carries names to clients and paths to the worker, and holds only Unicode."""
+        for text in (self.name, *map(str, self.files), str(self.checkpoint), str(self.adapter)):
+            if _NOT_UTF_8.search(text):
+                raise Unservable(f"{text!a} has bytes that are not UTF-8. Rename it.")
 
     @property
     def refusal(self) -> str | None:
@@ -97,11 +126,11 @@ class Model:
 
     @property
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.files)
+        return sum(file.stat().st_size for file in self.files if os.path.exists(file))  # noqa: PTH110
 
     @property
     def sizes(self) -> Sizes:
-        tensors = {n: size for file in self.files for n, size in read_header(file).tensors.items()}
+        tensors = {name: size for part in self.headers for name, size in part.tensors.items()}
         count = min(self.header.layers - 1, len(tensors))
         # llama.cpp counts the layers that predict further tokens, and leaves their weights out.
         loaded = count - (self.header.number("nextn_predict_layers") or 0)
@@ -128,13 +157,33 @@ class Model:
     def companions(self) -> list[Path]:
         """The other files that its worker opens."""
         projector = self.projector if self.sees else None
-        return [*filter(None, [projector]), *(self.draft.files if self.draft else ())]
+        draft = self.usable_draft
+        return [*filter(None, [projector]), *(draft.files if draft else ())]
+
+    @property
+    def why_no_draft(self) -> str | None:
+        """Why the draft model that it was given is not used. It is served all the same."""
+        if self.missing_draft or not self.draft:
+            return self.missing_draft
+        if refusal := self.draft.refusal:
+            return refusal
+        if self.draft.preview:
+            return f"{self.draft.checkpoint} has not been converted."
+        if (self.header.task, self.draft.header.task) != ("generation", "generation"):
+            return f"{self.draft.name} cannot draft for {self.name}: both must generate text."
+        return None
+
+    @property
+    def usable_draft(self) -> "Model | None":
+        return None if self.why_no_draft else self.draft
 
     @property
     def projector(self) -> Path | None:
         """Raises if a projector is named or lies beside the model, but does not fit it."""
         if self.header.task != "generation" or self.entry.projector == "":
             return None
+        if self.missing_projector:
+            raise Unservable(self.missing_projector)
         if self.named_projector:
             return check_projector(self.named_projector, self.files[0], self.header)
         return find_projector(self.files[0], self.header)
@@ -142,6 +191,8 @@ class Model:
     @property
     def sees(self) -> bool:
         try:
+            if self.preview and self.preview.sees and self.entry.projector is None:
+                return True
             return self.projector is not None
         except Unservable:
             return False
@@ -152,7 +203,8 @@ class Model:
         if adapter:
             if self.header.task != "generation":
                 raise Unservable(f"{self.name} has an adapter, and its base generates no text.")
-            check_adapter(adapter, self.files, self.identity)
+            if not self.preview:
+                check_adapter(adapter, self.files, self.identity)
         return ModelSettings(
             template=entry.template,
             system=entry.system,
@@ -182,7 +234,7 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return sum(sum(read_header(file).weights.values()) for file in self.files)
+        return sum(sum(part.weights.values()) for part in self.headers)
 
     @property
     def template(self) -> str:

@@ -68,6 +68,10 @@ class Record(Generic[_T]):
     def _write(self, value: _T) -> None:
         for copy in self.damaged():
             set_aside(copy)
+        if value == self._kind(self._version):  # an empty record needs no file
+            for copy in reversed(self._copies()):
+                copy.unlink(missing_ok=True)
+            return
         for copy in self._copies():
             draft = self.path.with_suffix(".part")
             draft.write_bytes(msgspec.json.encode(value))

@@ -1,20 +1,22 @@
 """Decides which model a name means, from the catalog and an inventory.
 
-Nothing here reads or writes a file. Given an `Installer` as its inventory, the same rules fetch
+Nothing here writes a file. Given an `Installer` as its inventory, the same rules fetch
 what is missing.
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, did_you_mean
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, Unservable, did_you_mean
 from cortexlite.models.catalog import Catalog, CatalogEntry
-from cortexlite.models.inventory.scan import Inventory
+from cortexlite.models.inventory import checkpoints
+from cortexlite.models.inventory.scan import Inventory, NotPulled
 from cortexlite.models.model import Model
 from cortexlite.models.reference import HubReference, untagged
+
+_FAULTS = (NotFound, InvalidInput, Unservable)  # of an entry, and not of the hub or the disk
 
 
 @dataclass
@@ -23,21 +25,40 @@ class Resolver:
     inventory: Inventory
 
     @cached_property
+    def _entries(self) -> dict[str, Model | CortexliteError]:
+        outcomes: dict[str, Model | CortexliteError] = {}
+        for name in self.catalog:
+            try:
+                outcomes[name] = self._entry(name)
+            except CortexliteError as error:
+                outcomes[name] = error
+        return outcomes
+
+    @property
+    def dead_ends(self) -> dict[str, str]:
+        """The entries that lead to no model, and that no pull would help, each with the reason."""
+        return {
+            name: outcome.message
+            for name, outcome in self._entries.items()
+            if not isinstance(outcome, Model | NotPulled)
+        }
+
+    @cached_property
     def installed(self) -> list[Model]:
         """The catalog's entries whose files are here, and then the files that no entry names."""
-        entries = []
-        for name in self.catalog:
-            with suppress(CortexliteError):
-                entries.append(self._entry(name))
+        entries = [outcome for outcome in self._entries.values() if isinstance(outcome, Model)]
         taken = {model.real_files for model in entries if not model.base}
         others = (m for m in self.inventory.models if m.app or m.real_files not in taken)
         unique: dict[str, Model] = {}
         for model in (*entries, *others):
-            unique.setdefault(model.name, model)
+            if not self.catalog.mistake_in(model.name):  # it would answer without those settings
+                unique.setdefault(model.name, model)
         return list(unique.values())
 
     def resolve(self, given: str) -> Model:
         """The model with this name or from this repo. `given` is never taken as a path."""
+        if mistake := self.catalog.mistake_in(given):
+            raise Unservable(mistake, "model")
         for model in self.inventory.models:
             if model.app and model.name.lower() == given.lower():
                 return model
@@ -80,20 +101,26 @@ class Resolver:
         else:
             aliases = (*entry.aliases, found.name, *found.aliases)
             model = replace(found, name=name, entry=entry, aliases=aliases)
-        try:
-            if entry.projector:
-                model = replace(model, named_projector=self.inventory.projector(entry.projector))
-            if entry.draft is not None and with_draft:
-                model = replace(model, draft=self._draft(entry.draft))
-        except NotFound as error:
-            if self.inventory.installs:
-                raise
-            model = replace(model, lacks=f"{name} lacks its projector or its draft model. {error}")
+        return self._with_companions(model, entry, with_draft=with_draft)
+
+    def _with_companions(self, model: Model, entry: CatalogEntry, *, with_draft: bool) -> Model:
+        """A model is served without a projector or a draft model that cannot be found."""
+        if entry.projector:
+            try:
+                projector = self.inventory.projector(entry.projector)
+                model = replace(model, named_projector=projector, missing_projector=None)
+            except _FAULTS as error:
+                model = replace(model, named_projector=None, missing_projector=error.message)
+        if entry.draft is not None and with_draft:
+            try:
+                model = replace(model, draft=self._draft(entry.draft), missing_draft=None)
+            except _FAULTS as error:
+                model = replace(model, draft=None, missing_draft=error.message)
         return model
 
     def _source(self, given: str) -> Model:
         if Path(given).is_absolute():
-            return only_model(self.inventory.at_path(Path(given)), given)
+            return self.inventory.prepared(only_model(self.inventory.at_path(Path(given)), given))
         if reference := HubReference.parse(given):
             return self.inventory.from_hub(reference)
         return self._in_inventory(given)
@@ -112,8 +139,14 @@ class Resolver:
         return self._source(given) if given else None
 
     def _in_inventory(self, name: str) -> Model:
+        if self.catalog.mistake_in(name):
+            raise Unservable(f"The entry {name} has a mistake.", "model")
         if found := named(name, self.inventory.models):
-            return found
+            return self.inventory.prepared(found)
+        stem, _, weight_type = name.rpartition(":")
+        if (found := named(stem, self.inventory.models)) and found.checkpoint:
+            typed = checkpoints.model_of(found.checkpoint, found.name, weight_type)
+            return self.inventory.prepared(replace(typed, name=(*typed.aliases, name)[0]))
         near = did_you_mean(name, [*self.catalog, *(m.name for m in self.inventory.models)])
         raise NotFound(
             f"{name[:200]!r} is not a catalog name, an installed model or "
@@ -153,7 +186,9 @@ def listing(models: Sequence[Model]) -> str:
 
 def only_model(models: list[Model], name: str) -> Model:
     if len(models) > 1:
-        raise InvalidInput(f"'{name}' can name one model, and its folder holds {len(models)}.")
+        models = [model for model in models if model.servable] or models
+    if len(models) > 1:
+        raise InvalidInput(f"'{name}' must be one model, and it holds several. {listing(models)}")
     return models[0]
 
 

@@ -1,5 +1,6 @@
 """The models that a server offers: those on its command line, those pulled since, and the rest."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,16 +33,22 @@ class Selection:
         """Fetch the models on the command line, and return them. Any problem is raised."""
         return self._named(lambda: self.library.resolver(report), strict=True)
 
+    def came_with_a_folder(self, model: Model) -> bool:
+        """Whether it is one of several that a single argument gave."""
+        several = (found for found in self._found.values() if len(found) > 1)
+        return any(model.files == other.files for found in several for other in found)
+
     def offered(self) -> list[Model]:
         resolver = self.library.resolver()
-        models = [m for m in self._named(lambda: resolver, strict=False) if m.files[0].exists()]
+        models = self._named(lambda: resolver, strict=False)
+        models = [model for model in models if os.path.lexists(model.files[0])]
         others = []
         for name in self.pulled:
             with suppress(CortexliteError):
                 others.append(resolver.as_listed(resolver.resolve(name)))
         everything = INSTALLED in self.arguments or not (self.arguments or self.adapters)
         others += resolver.installed if everything else self.library.scanner.in_folders()
-        for other in others:
+        for other in (m for m in others if not self.library.catalog.mistake_in(m.name)):
             same = None if other.base or other.app else same_model(other, models)
             if same and not {same.name, other.name} <= self.library.catalog.keys():
                 aliases = (*same.aliases, other.name, *other.aliases)
@@ -70,6 +77,8 @@ class Selection:
                 raise InvalidInput("--draft needs a model that generates text to be named too.")
             draft = only_model(obtain(self.draft), self.draft)
             drafting = {m.name: _with_draft(m, draft) for m in bases}
+            if strict and (why := next(iter(drafting.values())).why_no_draft):
+                raise InvalidInput(why)
             models, bases = [drafting.get(m.name, m) for m in models], list(drafting.values())
         for argument in self.adapters:
             with suppress(*tolerated):
@@ -110,7 +119,8 @@ def _append(models: list[Model], model: Model, *, strict: bool) -> None:
 
 
 def _with_draft(model: Model, draft: Model) -> Model:
-    return replace(model, draft=draft, entry=structs.replace(model.entry, draft=draft.name))
+    entry = structs.replace(model.entry, draft=draft.name)
+    return replace(model, draft=draft, missing_draft=None, entry=entry)
 
 
 def _on_served_base(model: Model, models: list[Model]) -> Model:

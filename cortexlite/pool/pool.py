@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.devices import OUT_OF_MEMORY
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable, Unservable
 from cortexlite.ipc.jobs import Generate, Job
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
@@ -50,6 +50,7 @@ class Pool:
         self._residents: dict[Resident, asyncio.Task[None]] = {}
         self._overrides: dict[str, LoadOptions] = {}
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
+        self._refused: dict[str, tuple[Resident, str]] = {}  # by name: the last load, and why
         self._room = Room(self._residents, options.pinned)
         self._closed = False
 
@@ -76,6 +77,12 @@ class Pool:
             if resident.takes_requests and (gone or resident.outdated):
                 log.warning("%s has been changed or removed, so it unloads", resident.model.name)
                 resident.drain(DrainReason.OUTDATED)
+
+    def refusal_of(self, model: Model) -> str | None:
+        """Why llama.cpp refused this model, if it did and the model has not changed since."""
+        resident, reason = self._refused.get(model.host.name, (None, None))
+        unchanged = resident and resident.model == model.host and not resident.outdated
+        return reason if unchanged else None
 
     def context_of(self, model: Model) -> int:
         if (resident := self.current(model)) and resident.profile:
@@ -226,7 +233,10 @@ class Pool:
         except ModelFailure as error:
             if model.app == "Ollama" and not _ran_out_of_memory(error):
                 error.message += f" {OLLAMA_ONLY}"
+            if isinstance(error, Unservable):
+                self._refused[model.name] = resident, error.message
             raise
+        self._refused.pop(model.name, None)
         assert resident.worker
         if ready.fallback:
             log.warning(

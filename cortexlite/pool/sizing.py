@@ -25,19 +25,11 @@ def wanted_context(model: Model, asked: int | None) -> int:
 def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Load:
     """A flag overrides the catalog's setting."""
     header, entry = model.header, model.entry
-    if model.lacks:
-        raise Unservable(f"{model.lacks} Run 'cortexlite pull {model.name}'.")
-    projector, why_no_vision = None, ""
+    projector, why_no_vision, draft = None, "", model.usable_draft
     try:
         projector = model.projector
     except Unservable as error:
-        if entry.projector:
-            raise
         why_no_vision = error.message
-    if model.draft and (header.task, model.draft.header.task) != ("generation", "generation"):
-        raise Unservable(
-            f"{model.draft.name} cannot draft for {model.name}: both must generate text."
-        )
     settled: dict[str, Any] = {
         "context": wanted_context(model, options.context),
         "gpu_layers": _setting(options.gpu_layers, entry.gpu_layers),
@@ -64,9 +56,9 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         identity=model.identity,
         long_rope=_long_rope(header),
         projector=companion(projector) if projector else None,
-        needs_projector=bool(entry.projector),
+        needs_projector=bool(entry.projector and projector),
         why_no_vision=why_no_vision,
-        draft=companion(*model.draft.files) if model.draft and options.speculate else None,
+        draft=companion(*draft.files) if draft and options.speculate else None,
     )
 
 

@@ -49,7 +49,7 @@ async def serve(
     """Load the `named` models, and serve until a signal comes or the sidecar's stdin closes."""
     listener = listen(access.bind, port)
     stop, hurry = _stop_requests(lifeline)
-    loading: asyncio.Future[Any] = asyncio.gather(*map(service.pool.start, named))
+    loading: asyncio.Future[Any] = asyncio.gather(*map(service.load_at_start, named))
     # Retrieve the error of a load that a stop cuts short, or asyncio would log it.
     loading.add_done_callback(lambda done: done.cancelled() or done.exception())
     # Importing the web framework takes as long as loading a small model, so the two overlap.
@@ -68,7 +68,7 @@ async def serve(
             service.phase = "ok"
             _announce(listener, sidecar=lifeline is not None)
             if lifeline:
-                background.append(asyncio.create_task(lifeline.answer(service)))
+                lifeline.answer(service)
         await stop
         service.phase = "draining"
         log.info("Stopping. Running requests have %g s; a second signal ends them.", drain_seconds)

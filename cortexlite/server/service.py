@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound
+from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, Unavailable, Unservable
 from cortexlite.ipc.loading import Task
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
 from cortexlite.models.resolve import find, listing, named, same_model
 from cortexlite.models.selection import Selection
-from cortexlite.models.upkeep import cleanup
+from cortexlite.models.upkeep import cleanup, conversions
+from cortexlite.models.upkeep.health import Finding, by_name
 from cortexlite.pool.pool import Pool
+from cortexlite.server.conversions import Conversions
 from cortexlite.server.metrics import Metrics
 from cortexlite.server.pulls import Pulls
 from cortexlite.server.response_store import ResponseStore
@@ -40,6 +42,7 @@ class Service:
     responses: ResponseStore | None
     tiktoken: dict[str, Callable[[list[int]], str]]
     pulls: Pulls = field(default_factory=Pulls)
+    conversions: Conversions = field(default_factory=Conversions)
     phase: Literal["starting", "ok", "draining"] = "starting"
     _known: list[Model] = field(default_factory=list)
     _sees: bool | None = None
@@ -59,6 +62,8 @@ class Service:
     async def watch(self) -> None:
         """Notice an edit of the catalog, or a change to a loaded model's files."""
         encodings = self._encodings()
+        with suppress(CortexliteError, OSError):
+            await self._log_problems()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             with suppress(CortexliteError, OSError):
@@ -82,13 +87,32 @@ class Service:
         return await asyncio.to_thread(lambda: [model for model in models if model.servable])
 
     async def problems(self, models: list[Model]) -> dict[str, str]:
-        """By name: what is wrong with each bad model among these, and its fix."""
-        return await asyncio.to_thread(lambda: {m.name: why for m in models if (why := m.refusal)})
+        """By name: what is wrong with the catalog and with these models, and the fix."""
+        refused = []  # by llama.cpp or the converter, which see more than a header
+        for model in models:
+            reason = self.pool.refusal_of(model)
+            if model.preview:
+                reason = self.conversions.refused.get(model.preview.target)
+            if reason:
+                refused.append(Finding(model.name, reason, "Put it right, or remove it."))
+            if (encoding := model.entry.tiktoken) and encoding not in self.tiktoken:
+                problem = f"{model.name}'s tiktoken encoding, {encoding}, could not be loaded."
+                refused.append(Finding(model.name, problem, "Start the server while online."))
+        return by_name([*await asyncio.to_thread(self.library.findings, models), *refused])
 
-    async def model(self, name: str, task: Task | None = None) -> Model:
+    async def listed_model(self, name: str) -> Model:
+        """A model to describe. A checkpoint is left as it is, converted or not."""
         model = named(name, self._known)
         if model is None or self.library.stale or not self.pool.current(model):
             model = await asyncio.to_thread(self._find, name, await self.models())
+            await asyncio.to_thread(model.check)
+        elif model.adapter:  # the pool watches only its base's files
+            model.check()
+        return model
+
+    async def model(self, name: str, task: Task | None = None) -> Model:
+        """A model to run. A checkpoint is converted first, if it has not been."""
+        model = await self.listed_model(name)
         if task and model.header.task != task:
             raise InvalidInput(
                 f"{model.name} is for {model.header.task}, not {task}. It can do: "
@@ -96,7 +120,25 @@ class Service:
                 "model",
                 "model_not_supported",
             )
+        if model.preview:
+            await self.conversions.make(self.library, model, model.preview)
+            if (model := await self.listed_model(name)).preview:
+                raise Unavailable(f"{model.checkpoint} changed while it was converted. Try again.")
         return model
+
+    async def load_at_start(self, model: Model) -> None:
+        """Load a model from the command line. A bad one in a folder does not stop the others."""
+        try:
+            model.check()
+            await self.pool.start(await self.model(model.name) if model.preview else model)
+        except Unservable as error:
+            if not self.selection.came_with_a_folder(model):
+                raise
+            log.warning("%s", error.message)
+
+    async def _log_problems(self) -> None:
+        for text in (await self.problems(await self.models())).values():
+            log.warning("%s", text)
 
     async def named_or_only(self, name: str | None) -> Model:
         """With no name: the only text-generation model that is loaded, or else the only one."""
@@ -127,13 +169,16 @@ class Service:
         own = (m for m in models if m.name == wanted.name and m.real_files == wanted.real_files)
         return next(own, None) or same_model(wanted, models) or wanted
 
-    async def delete(self, model: Model) -> None:
+    async def delete(self, name: str) -> Model:
+        """Unload a model and delete its files, even if it cannot be served."""
+        model = await asyncio.to_thread(self._find, name, await self.models())
         await asyncio.to_thread(cleanup.check_removable, model)
         for resident in self.pool.residents:  # Windows deletes no file that is mapped
             if resident.model.real_files == model.real_files and not model.adapter:
                 await self.pool.stop(resident.model.name)
-        await asyncio.to_thread(cleanup.remove, model)
+        await asyncio.to_thread(conversions.remove, model)
         await self.models()
+        return model
 
     def _encodings(self) -> set[str | None]:
         return {entry.tiktoken for entry in self.library.catalog.values()}
@@ -142,26 +187,26 @@ class Service:
         try:
             return find(name, served)
         except NotFound as error:
+            self.library.check_entry(name)
             known = [*self.library.catalog, *(model.name for model in self.library.installed())]
             if name.lower() in map(str.lower, known):
                 error.message = (
                     f"{name} is not being served. Send its name to POST /v1/models/pull, or give "
                     f"it to 'cortexlite serve'. {listing(served)}"
                 )
-            elif self.library.problem:
-                error.message += " The catalog's last edit is not in use: the log says why."
+            elif self.library.catalog.unread:
+                error.message += " A catalog file is not in use: GET /v1/library says why."
             raise
 
     def _scan(self, *, announce: bool) -> list[Model]:
         library = self.library
         with self._scanning:
-            before = library.catalog, library.problem
+            before = library.catalog, library.catalog.problems
             library.reload()
-            if announce or before != (library.catalog, library.problem):
-                if library.problem:
-                    log.warning("Keeping the last good catalog. %s", library.problem)
-                else:
-                    log.info("Read the catalog again")
+            if announce or before != (library.catalog, library.catalog.problems):
+                log.info("Read the catalog again")
+                for problem in library.catalog.problems:
+                    log.warning("%s", problem)
             self._known, self._sees = self.selection.offered(), None
             return self._known
 
@@ -177,7 +222,5 @@ def load_tiktoken(library: Library) -> dict[str, Callable[[list[int]], str]]:
                 decoders[entry.tiktoken] = tiktoken.get_encoding(entry.tiktoken).decode
             except (ValueError, OSError) as error:
                 reason = str(error).partition("\n")[0]
-                raise NotFound(
-                    f"The tiktoken encoding for {name} could not be loaded: {reason}"
-                ) from None
+                log.warning("The tiktoken encoding for %s could not be loaded: %s", name, reason)
     return decoders

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from cortexlite.models.catalog import CatalogEntry
 from tests.kit import tiny
 from tests.kit.server import CHAT, EMBEDDER, Running, cortexlite, failure_line
 
@@ -28,6 +29,32 @@ def test_list_and_show_describe_what_is_installed(starters):
     assert "llama" in cortexlite("show", CHAT).stdout
 
 
+def test_show_has_every_setting_of_an_entry_whether_or_not_it_is_pulled(hub, llama, tmp_path):
+    settings = {"system": "A\nB", "stop": "x", "max_tokens": 9, "aliases": ["other"]}
+    settings |= {"truncate": False, "template": "{{ 1 }}", "tiktoken": "gpt2"}
+    loading = {"context": 64, "gpu_layers": 0, "device": "none", "tensor_split": "1", "slots": 2}
+    loading |= {
+        "cpu_experts": 0,
+        "kv_cache": "f16",
+        "idle_timeout": 9,
+        "projector": "",
+        "draft": "",
+    }
+    lines = [f"{key} = {json.dumps(value)}" for key, value in (settings | loading).items()]
+    lines += ["sampling.top_k = 3", "chat_template_kwargs.x = 1"]
+    settings |= {"sampling": {"top_k": 3}, "chat_template_kwargs": {"x": 1}}
+    others = {"source", "description", "download_gb", "base", "adapter", "scale"}
+    assert {*settings, *loading, *others} == set(CatalogEntry.__struct_fields__)
+    for source in ("acme/absent", llama):
+        text = "\n".join([f"[models.m]\nsource = '{source}'", *lines])
+        (catalog := tmp_path / "models.toml").write_text(text)
+        facts = as_json("show", "m", "--catalog", catalog, env=hub.env)
+        assert facts["load_settings"] == loading
+        assert facts["aliases"][0] == "other"
+        assert {key: facts[key] for key in settings} == settings | {"aliases": facts["aliases"]}
+    assert '"A\\nB"' in cortexlite("show", "m", "--catalog", catalog, env=hub.env).stdout
+
+
 def test_serve_with_no_model_offers_all_that_is_installed(starters):
     with Running() as server:
         assert server.card(CHAT)["capabilities"] == ["completion", "chat", "tools"]
@@ -42,6 +69,7 @@ def test_ps_and_stop_talk_to_a_running_server(llama):
         assert "API key" in failure_line(cortexlite("ps", "--api-key=wrong", env=env))
         assert cortexlite("stop", "org/mine", env=env).stdout == "Unloaded org/mine\n"
         assert as_json("ps", env=env) == []
+        assert as_json("stop", "org/mine", env=env)["was_loaded"] is False
     assert "No cortexlite server" in failure_line(cortexlite("ps", env=env))
 
 

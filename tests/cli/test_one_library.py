@@ -1,6 +1,7 @@
 """The command line and a running server have one idea of what is installed and loaded."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -10,6 +11,7 @@ import pytest
 
 from cortexlite import Server, ServerError
 from tests.kit import tiny
+from tests.kit.checkpoints import checkpoint
 from tests.kit.server import Running, cortexlite, eventually, failure_line, gone, user
 
 
@@ -70,12 +72,13 @@ def test_edits_reach_the_server_and_a_broken_one_changes_nothing(hub, tmp_path):
         )
         assert 900 < server.card("base")["worker"]["unloads_in"] <= 1000
         assert "no files of its own" in failure_line(cortexlite("rm", "pirate", env=hub.env))
-        write_catalog(hub, "[models.base]\ngpu = 1")
-        eventually(lambda: "Keeping the last good catalog" in server.log)
+        text = (tmp_path / "home/models.toml").read_text()
+        write_catalog(hub, text.replace("gpu_layers", "gpu"))
+        eventually(lambda: "last good settings are in use" in server.log)
         assert "gpu_layers" in server.http.get("/v1/library").json()["catalog_problem"]
         assert server.chat("pirate", "a")
         server.process.send_signal(signal.SIGHUP)
-        eventually(lambda: server.log.count("Keeping the last good catalog") == 2)
+        eventually(lambda: server.log.count("last good settings are in use") == 2)
         assert server.http.get("/health").is_success
 
 
@@ -94,15 +97,52 @@ def test_add_uses_a_file_in_place_and_rm_leaves_it(hub, llama, tmp_path):
     assert (file.exists(), cortexlite("ls", "--json", env=hub.env).stdout) == (True, "[]\n")
 
 
-def test_an_app_adds_a_file_through_its_sidecar(hub, llama, monkeypatch):
+def test_an_app_adds_a_file_through_its_sidecar(hub, llama, tmp_path, monkeypatch):
     for name, value in hub.env.items():
         monkeypatch.setenv(name, value)
     with Server() as server:
         with pytest.raises(ServerError, match="no file"):
             server.add("missing.gguf")
+        odd = shutil.copy(llama, tmp_path / os.fsdecode(b"caf\xe9.gguf"))
+        with pytest.raises(ServerError, match="not UTF-8"):
+            server.add(odd)
+        with pytest.raises(ServerError, match="cannot be a model's name"):
+            server.add(llama, odd.stem)
+        assert server.add(checkpoint(tmp_path / "tune")) == "tune"
         assert server.add(llama, "opened") == "opened"
         client = openai.OpenAI(base_url=server.url, api_key="none")
         assert client.completions.create(model="opened", prompt="a").choices
+
+
+def test_every_line_to_the_sidecar_gets_one_answer(hub, llama):
+    good = json.dumps({"add": str(llama)}).encode()
+    lines = {
+        b"": "cannot be read",
+        b"hello": "cannot be read",
+        b"\xff": "utf-8",
+        b"[" * 60_000: "cannot be read",
+        b"[]": "Expected `object`",
+        b"{}": "`add`",
+        b'{"add": 7}': "Expected `str`",
+        b'{"add": "a\\u0000b"}': "no file",
+        b'{"add": "\\ud800"}': "no file",
+        b'{"add": "~nobody-at-all/a"}': "no file",
+        b'{"add": "%b"}' % (b"a" * 300): "no file",
+        b'{"add": "%b"}' % (b"a" * 200_000): "longer than",
+        good.replace(b"}", b', "nmae": "a"}'): "Did you mean 'name'",
+        good.replace(b"}", b', "name": ""}'): "cannot be a model's name",
+    }
+    with Running(env=hub.env) as server:
+        server.stdin.write(b"\n".join([*lines, b"\xef\xbb\xbf" + good + b"\r\n"]))
+        server.stdin.flush()
+        for said in lines.values():
+            assert said in json.loads(server.stdout.readline())["error"]
+        assert json.loads(server.stdout.readline()) == {"model": "llama"}
+        server.stdin.write(b"\n" * 5000)  # more answers than a pipe holds, and nobody reads them
+        server.stdin.flush()
+        assert ids(server) == ["llama"]
+        server.stdin.close()
+        assert server.process.wait(30) == 0
 
 
 def test_the_log_has_speeds_and_reasons_and_no_prompt(new_path, lab):
@@ -141,4 +181,5 @@ def test_a_changed_source_frees_its_worker_and_a_missing_draft_is_named(hub, tin
         worker = server.worker("m")
         write_catalog(hub, entry.format("mamba") + "draft = 'smollm2-135m'")
         eventually(lambda: gone(worker.pid))
-        assert "cortexlite pull m" in server.refused("completions", model="m", prompt="a").message
+        (found,) = server.http.get("/v1/library").json()["problems"]
+        assert "cortexlite pull m" in found["problem"]

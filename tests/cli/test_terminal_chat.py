@@ -69,6 +69,12 @@ def test_commands_are_obeyed_and_never_sent_and_a_chat_outlives_its_run(tmp_path
             "/etc/hosts is what?",
             "/set parameter heat 1",
             "/set parameter top_p 7",
+            "/set parameter num_ctx 16000",
+            "/set parameter num_ctx 0",
+            "/set parameter seed",
+            "/set nothink high",
+            "/set verbose off",
+            "/clear that up, please",
         ):
             said = terminal.type(line)
             assert ("Error" in said, "Yo" in said) == (True, False)
@@ -76,17 +82,20 @@ def test_commands_are_obeyed_and_never_sent_and_a_chat_outlives_its_run(tmp_path
         terminal.type('brief"""')
         terminal.type('"""/one', until="... ")
         assert "Yoho" in terminal.type('two"""')
-        terminal.type("/set parameter num_predict 1")
+        assert "may change nothing" in terminal.type("/set think")
+        assert "Set num_predict to 1." in terminal.type("/set parameter num_predict 1")
+        terminal.type("/set parameter num_ctx 126")
         assert "cut after 1" in terminal.type("Again")
         terminal.type("/save mine")
         assert "oldest 2 turns were dropped" in terminal.type("a" * 60)
-        assert "128" in terminal.type("/show info")
+        assert "126" in terminal.type("/show info")
     saved = json.loads((tmp_path / "chats/mine.json").read_text())
     assert [turn["content"] for turn in saved["messages"]] == ["/one\ntwo", "Yoho", "Again", "Yo"]
     with chat(tiny.scripted(tmp_path / "other.gguf", ["No"]), env=env) as terminal:
         assert "architecture" in terminal.type("\x1b[A")
         assert "Loaded m, with 4 messages" in terminal.type("/load mine")
         assert "Be\r\nbrief" in terminal.type("/show system")
+        assert "126" in terminal.type("/show info")
         assert "cut after 1" in terminal.type("More")
 
 

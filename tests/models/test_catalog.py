@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Sampling
-from cortexlite.models.catalog import CatalogEntry, load_catalog
+from cortexlite.models.catalog import CatalogEntry
+from cortexlite.models.catalog_loader import load_catalog
 from cortexlite.models.reference import HubReference
 from tests.kit.server import ROOT
 
@@ -48,16 +51,31 @@ def test_how_the_file_was_saved_makes_no_difference(load, saved):
         (CLEAN.replace("512", '"512"'), "context"),
         (CLEAN.replace("mine", "qwen2.5"), "needs quotes"),
         (CLEAN + CLEAN.replace("mine", "MINE"), "ignoring letter case"),
-        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
-        (CLEAN.encode("cp1252"), "Save it as UTF-8"),
         ("[models.a]\nsource = “x”", "straight quotes"),
         ('[models.a]\nsource = "C:\\Users\\m.gguf"', "single quotes"),
         ("[models.a]\ncontext =\xa01", r"The line is 'context =\\xa01'"),
         ("[models.smolm2-135m]", "needs a source.*Did you mean 'smollm2-135m'"),
-        ("version = 2", "version 2"),
+        ("[models.a\nsource = 'x'", "The line is '.models.a'"),
+        ("[models.a]\ncontext = 1 2", "at line 4,"),
+        ("[models]\na = 'x'", "as a table"),
     ],
 )
-def test_a_mistake_names_the_file_and_the_cause(load, content, said):
+def test_a_mistake_costs_its_entry_and_names_the_file_and_the_cause(load, content, said):
+    catalog = load(f"[models.first]\nsource = 'a/b'\n{content}\n[models.last]\nsource = 'a/c'")
+    assert catalog.keys() - load("").keys() == {"first", "last"}
+    assert re.search(f"models.toml.*{said}", catalog.problems[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (CLEAN.encode("utf-16"), "Save it as UTF-8"),
+        (CLEAN.encode("cp1252"), "Save it as UTF-8"),
+        ("version = 2\n" + CLEAN, "version 2"),
+        ("version = two\n" + CLEAN, "not valid TOML"),
+    ],
+)
+def test_a_flags_file_that_is_bad_as_a_whole_is_refused(load, content, said):
     with pytest.raises(InvalidInput, match=f"models.toml.*{said}"):
         load(content)
 
@@ -88,5 +106,4 @@ def test_format_1_opens_whole():
 
 def test_an_entry_may_have_the_name_of_its_repo_but_entries_may_not_form_a_loop(load):
     assert load('[models."acme/m"]\nsource = "acme/m"')["acme/m"].source == "acme/m"
-    with pytest.raises(InvalidInput, match="a -> b -> a"):
-        load("[models.a]\nsource = 'b'\n[models.b]\nsource = 'a'")
+    assert "a -> b -> a" in load("[models.a]\nsource = 'b'\n[models.b]\nsource = 'a'").mistakes["a"]

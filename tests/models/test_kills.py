@@ -106,7 +106,7 @@ def pull_add_and_remove(step):
 
     library = Library()
     kept = library.pull("acme/kept", lambda progress: None)
-    library.add(kept.files[0], "first")
+    library.add(kept.files[0], "first", print)
     saved_chats.save("chat", saved_chats.SavedChat(1, "before"))
 
     def work():
@@ -114,7 +114,7 @@ def pull_add_and_remove(step):
 
         close_session()
         model = library.pull("acme/m", lambda progress: None)
-        library.add(model.files[0], "second")
+        library.add(model.files[0], "second", print)
         added.forget("second")
         saved_chats.save("chat", saved_chats.SavedChat(1, "after"))
         cleanup.remove(model)

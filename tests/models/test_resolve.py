@@ -41,7 +41,7 @@ def test_an_entry_inherits_settings_and_shares_a_worker_unless_it_loads_differen
     pirate, drafted = resolver.resolve("pirate"), resolver.resolve("drafted")
     assert (pirate.entry.context, pirate.entry.system, pirate.host.name) == (512, "Arr", "big-7b")
     assert drafted.host is drafted
-    assert "acme/small has not been pulled" in drafted.lacks
+    assert "acme/small has not been pulled" in drafted.why_no_draft
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from cortexlite.models.catalog import CatalogEntry, load_catalog
+from cortexlite.models.catalog import CatalogEntry
+from cortexlite.models.catalog_loader import load_catalog
 from cortexlite.server.app import ROUTES
 from tests.kit.examples import examples
 from tests.kit.server import ROOT, cortexlite

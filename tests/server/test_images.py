@@ -205,9 +205,7 @@ def test_a_model_that_cannot_see_says_why(eyes, folder, tmp_path):
     (catalog := tmp_path / "models.toml").write_text(
         entry.format("right", "llama") + entry.format("wrong", "odd")
     )
-    assert "for another model" in failure_line(
-        cortexlite("serve", "wrong", "--catalog", catalog, "--port=0")
-    )
+    assert "for another model" in cortexlite("list", "--catalog", catalog).stdout
     (picture := tmp_path / "my picture.png").write_bytes(saved(plain("red")))
     result = cortexlite(
         "run",

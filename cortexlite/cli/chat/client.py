@@ -8,20 +8,23 @@ from typing import Any
 
 import httpx2
 
-from cortexlite.cli.output import progress_bars
+from cortexlite.cli.output import progress_bars, say
 from cortexlite.cli.remote import Remote, own_server
 from cortexlite.ipc.errors import InvalidInput, ModelFailure
 from cortexlite.local_http import PLAIN_HTTP
 from cortexlite.models.library import Library
+from cortexlite.models.resolve import only_model
+from cortexlite.models.upkeep.health import in_models
 
 
 class ChatClient:
     def __init__(
         self, catalogs: list[Path], folders: list[Path], flags: dict[str, str], remote: Remote
     ) -> None:
-        self.flags = flags
+        self._flags = flags
         self.given = self.name = ""  # the model as it was typed, and as the server knows it
-        self.sees = False
+        self.sees = self.thinks = False
+        self.context: int | None = None  # if the chat has set it
         self._catalogs, self._folders = catalogs, folders
         self._remote = remote
         self._open = ExitStack()
@@ -30,29 +33,41 @@ class ChatClient:
     def close(self) -> None:
         self._open.close()
 
-    def open(self, given: str) -> None:
-        """Change to this model. If that fails, the previous one stays in use."""
+    def open(self, given: str, context: int | None = None) -> None:
+        """Change to this model and context. If that fails, the previous ones stay in use."""
         with progress_bars() as report:
             library = Library(self._catalogs, self._folders)
-            found, *others = library.obtain(given, library.resolver(report))
-        if others:
-            raise InvalidInput(f"{given} holds several models.")
+            resolver = library.resolver(report)
+            found = resolver.inventory.prepared(only_model(library.obtain(given, resolver), given))
+        found.check()
         if "chat" not in found.capabilities:
             raise InvalidInput(f"{given} is for {found.capabilities[0]}, not chat.")
-        cards = [] if self.flags else self._remote.cards()
+        trained = found.header.number("context_length")
+        if context and trained and context > trained:
+            raise InvalidInput(
+                f"num_ctx is {context}, and {found.name} was trained for {trained}. "
+                "Give at most that."
+            )
+        for problem in library.catalog.unread.values():
+            say(problem)
+        for finding in in_models(library.catalog, [found]):
+            say(finding.text)
+        flags = self._flags | ({"context": f"--context={context}"} if context else {})
+        cards = [] if flags else self._remote.cards()
         served = [card for card in cards if card["digest"] == found.digests[1]]
         with ExitStack() as opened:
             if served:
                 remote, name = self._remote, max(served, key=lambda card: card["loaded"])["id"]
             else:
-                server = own_server([given], self._catalogs, self._folders, [*self.flags.values()])
+                server = own_server([given], self._catalogs, self._folders, [*flags.values()])
                 remote, name = opened.enter_context(server), found.name
             headers = {"authorization": f"Bearer {remote.api_key}"}
             client = httpx2.Client(base_url=remote.url, headers=headers, timeout=None, **PLAIN_HTTP)
             self._client = opened.enter_context(client)
             self._open.close()
             self._open = opened.pop_all()
-        self.given, self.name, self.sees = given, name, found.sees
+        self.given, self.name, self.context = given, name, context
+        self.sees, self.thinks = found.sees, found.thinks
 
     def call(self, path: str, body: dict[str, Any]) -> Any:
         with self._request(path, body) as reply:

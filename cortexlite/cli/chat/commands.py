@@ -5,12 +5,13 @@ import json
 import os
 import shlex
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from cortexlite.cli.chat import saved_chats
-from cortexlite.cli.chat.session import ChatSession, image_paths, output_schema
+from cortexlite.cli.chat.images import mentions
+from cortexlite.cli.chat.session import ChatSession, output_schema
 from cortexlite.cli.output import print_table, printable, say
 from cortexlite.home import home
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, did_you_mean
@@ -36,7 +37,7 @@ class _Parameters(OpenAISampling, kw_only=True, forbid_unknown_fields=True):
     seed: int | None = None
     stop: StopList | None = None
     max_tokens: int | None = None
-    num_ctx: int | None = None
+    num_ctx: Annotated[int, msgspec.Meta(ge=2)] | None = None
 
 
 class _History:
@@ -74,8 +75,8 @@ def converse(session: ChatSession) -> None:
             if command in ("/bye", "/exit", "/quit") and not quoted:
                 return
             # A message may also start with a slash, as the path of an image.
-            paths = image_paths(text) if session.client.sees else {}
-            if text.startswith("/") and not quoted and not text.startswith(tuple(paths)):
+            paths = tuple(mention.spelling for mention in mentions(text))
+            if text.startswith("/") and not quoted and not text.startswith(paths):
                 _run_command(session, history, command, text[len(command) :].strip())
             elif text:
                 session.ask(text)
@@ -103,13 +104,18 @@ def _run_command(session: ChatSession, history: _History, command: str, rest: st
     client = session.client
     if command in ("/?", "/help") or (command in ("/set", "/show") and not rest):
         say(_HELP)
+    elif command == "/clear" and rest:
+        raise InvalidInput("/clear takes nothing after it, so the chat was kept.")
     elif command == "/clear":
         session.turns = []
         say("Cleared the chat.")
     elif command == "/set":
         what, *value = rest.split(maxsplit=1)
-        _set(session, history, what, "".join(value))
-        say(f"Set {what}.")
+        if what == "parameter":
+            say(_set_parameter(session, "".join(value)))
+        else:
+            _set(session, history, what, "".join(value))
+            say(f"Set {what}.")
     elif command == "/show":
         _show(session, rest)
     elif command in ("/save", "/load") and not rest:
@@ -123,12 +129,13 @@ def _run_command(session: ChatSession, history: _History, command: str, rest: st
             session.system,
             session.settings,
             session.turns,
+            client.context,
         )
         say(f"Saved to {saved_chats.save(rest, chat)}")
     elif command == "/load":
         saved = saved_chats.load(rest) or saved_chats.SavedChat(saved_chats.VERSION, rest)
-        if saved.model != client.given:
-            client.open(saved.model)
+        if (saved.model, saved.context) != (client.given, client.context):
+            client.open(saved.model, saved.context)
         session.system, session.settings = saved.system, saved.settings
         session.turns = saved.messages
         say(f"Loaded {client.name}, with {len(saved.messages)} messages.")
@@ -144,27 +151,32 @@ def _set(session: ChatSession, history: _History, what: str, value: str) -> None
     settings = session.settings
     if what == "system":
         session.system = value or None
-    elif what == "parameter":
-        _set_parameter(session, value)
     elif what == "format":
         settings["response_format"] = output_schema(value)
+    elif what == "think" and value in ("", "low", "medium", "high"):
+        if not session.client.thinks:
+            say(f"{session.client.name}'s template shows no thinking, so this may change nothing.")
+        settings["reasoning_effort"] = value or "medium"
+    elif value:
+        raise InvalidInput(f"'{what} {value}' cannot be set. /? lists what can.")
     elif what == "noformat":
         settings.pop("response_format", None)
-    elif what in ("think", "nothink") and value in ("", "low", "medium", "high"):
-        settings["reasoning_effort"] = value or ("medium" if what == "think" else "none")
+    elif what == "nothink":
+        settings["reasoning_effort"] = "none"
     elif what in ("verbose", "quiet"):
         session.verbose = what == "verbose"
     elif what in ("history", "nohistory"):
         history.on = what == "history"
     else:
-        raise InvalidInput(f"'{what} {value}".rstrip() + "' cannot be set. /? lists what can.")
+        raise InvalidInput(f"'{what}' cannot be set. /? lists what can.")
 
 
-def _set_parameter(session: ChatSession, given: str) -> None:
+def _set_parameter(session: ChatSession, given: str) -> str:
+    """Returns a sentence on what it did."""
     try:
         # \n becomes a line break, and every other backslash is kept.
-        name, *values = shlex.split(given.replace("\\", "\\\\").replace("\\\\n", "\n"))
-        name = "max_tokens" if name == "num_predict" else name
+        typed, *values = shlex.split(given.replace("\\", "\\\\").replace("\\\\n", "\n"))
+        name = "max_tokens" if typed == "num_predict" else typed
         listed = name in ("stop", "dry_sequence_breakers")
         parsed = msgspec.convert(
             {name: values if listed else " ".join(values)}, _Parameters, strict=False
@@ -172,17 +184,12 @@ def _set_parameter(session: ChatSession, given: str) -> None:
     except ValueError as error:
         names = ", ".join(_Parameters.__struct_fields__).replace("max_tokens", "num_predict")
         raise InvalidInput(f"{error}. Give NAME VALUE, with one of: {names}.") from None
-    if name != "num_ctx":
-        session.settings[name] = getattr(parsed, name)
-        return
-    client = session.client
-    before = client.flags
-    client.flags = before | {"context": f"--context={parsed.num_ctx}"}
-    try:
-        client.open(client.given)
-    except CortexliteError:
-        client.flags = before
-        raise
+    value = getattr(parsed, name)
+    if name == "num_ctx":
+        session.client.open(session.client.given, value)
+    else:
+        session.settings[name] = value
+    return f"Set {typed} to {json.dumps(value, ensure_ascii=False)}."
 
 
 def _show(session: ChatSession, what: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,24 @@ class SavedChat(msgspec.Struct):
     system: str | None = None
     settings: dict[str, Any] = {}
     messages: list[dict[str, Any]] = []
+    context: int | None = None  # if it was set
 
 
 def _path_of(name: str) -> Path | None:
     """Where a chat of this name is kept. None if the name is not a plain file name."""
     plain = re.fullmatch(r"\w[\w .-]{0,99}", name)
     return home() / "chats" / f"{name}.json" if plain else None
+
+
+def files() -> list[Path]:
+    """Each saved chat, even a damaged one. A user's own JSON file there does not start so."""
+
+    def is_saved(path: Path) -> bool:
+        with suppress(OSError), path.open("rb") as file:
+            return bool(re.match(rb'{\s*"version":\s*\d+,\s*"model"', file.read(100)))
+        return False
+
+    return sorted(filter(is_saved, (home() / "chats").glob("*.json")))
 
 
 def save(name: str, chat: SavedChat) -> Path:

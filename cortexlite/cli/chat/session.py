@@ -1,28 +1,18 @@
 """A terminal chat's turns and settings. It sends each question and prints the reply."""
 
-import base64
 import json
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from cortexlite.cli.chat.client import ChatClient
+from cortexlite.cli.chat.images import content_part, take_images
 from cortexlite.cli.output import printable, say
 from cortexlite.ipc.errors import InvalidInput
 
 JsonObject = dict[str, Any]
 
-# An image's path, bare or as a terminal writes a dropped file: quoted, or with escaped spaces.
-_IMAGE_SUFFIX = r"{1,999}\.(?:png|jpe?g|webp|gif)"
-_SPELLINGS = (
-    rf"'([^'\n]{_IMAGE_SUFFIX})'",
-    rf'"([^"\n]{_IMAGE_SUFFIX})"',
-    rf"(?<!\S)((?:\\ |\S){_IMAGE_SUFFIX})\b",
-)
-_IMAGE_PATH = re.compile("|".join(_SPELLINGS), re.IGNORECASE)
 _SPEEDS = (
     "Prompt: {prompt_n} tokens at {prompt_per_second:.1f} tokens/s, and {cache_n} cached. "
     "Reply: {predicted_n} tokens at {predicted_per_second:.1f} tokens/s."
@@ -42,17 +32,6 @@ def output_schema(given: str) -> dict[str, Any]:
         ) from None
 
 
-def image_paths(text: str) -> dict[str, Path]:
-    """The image files that a text names, by their spelling in it."""
-    found: dict[str, Path] = {}
-    for match in _IMAGE_PATH.finditer(text):
-        with suppress(OSError, RuntimeError):
-            path = Path(match[1] or match[2] or match[3].replace("\\ ", " ")).expanduser()
-            if path.is_file():
-                found[match[0]] = path
-    return found
-
-
 class ChatSession:
     def __init__(
         self, client: ChatClient, system: str | None, settings: dict[str, Any], *, verbose: bool
@@ -65,22 +44,14 @@ class ChatSession:
         self._images: list[JsonObject] = []  # for the next question
 
     def attach(self, paths: list[Path]) -> None:
-        for path in paths:
-            try:
-                data = base64.b64encode(path.read_bytes()).decode()
-            except OSError as error:
-                raise InvalidInput(f"{path} cannot be read: {error.strerror}.") from None
-            self._images.append({"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}})
+        self._images += map(content_part, paths)
 
     def ask(self, typed: str, piped: str = "") -> None:
         """Send a question and print the reply. A reply that Ctrl-C cuts stays in the chat."""
-        for spelling, path in image_paths(typed).items() if self.client.sees else ():
-            self.attach([path])
-            say(f"Added the image {path}")
-            typed = typed.replace(spelling, "").strip()
+        typed, named = take_images(typed, self.client.name, sees=self.client.sees)
+        images, self._images = [*self._images, *named], []
         text = "\n\n".join(filter(None, [typed, piped]))
-        content = [*self._images, {"type": "text", "text": text}] if self._images else text
-        self._images = []
+        content = [*images, {"type": "text", "text": text}] if images else text
         question = {"role": "user", "content": content}
         turns = self._turns_that_fit(question)
         pieces: list[str] = []
@@ -89,6 +60,8 @@ class ChatSession:
         finally:
             if pieces:
                 self.turns = [*turns, question, {"role": "assistant", "content": "".join(pieces)}]
+        if not pieces:
+            say("The reply has no text, so this turn is left out of the chat.")
 
     def _messages(self, turns: list[JsonObject]) -> list[JsonObject]:
         return [{"role": "system", "content": self.system}, *turns] if self.system else turns

@@ -118,7 +118,8 @@ class Header:
         from gguf import LlamaFileType
 
         names: dict[Any, str] = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-        return names.get(self.metadata.get("general.file_type"), "unknown")
+        file_type = self.metadata.get("general.file_type")
+        return names.get(file_type, "unknown") if isinstance(file_type, int) else "unknown"
 
     @property
     def sampling(self) -> Sampling:
@@ -166,7 +167,9 @@ def role_of(path: Path) -> Literal["model", "projector", "adapter"]:
 def _read(path: Path, size: int, _modified: int, general_only: bool) -> Header:
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
-            raise Damaged(f"{path} is not a GGUF file: it does not start with 'GGUF'.")
+            raise Damaged(
+                f"{path} is not a GGUF file: it does not start with 'GGUF'.", _DOWNLOAD_AGAIN
+            )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 return _Parser(data).header(path, general_only)

@@ -8,19 +8,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from cortexlite.ipc.errors import NotFound
+from cortexlite.ipc.errors import NotFound, Unservable
+from cortexlite.models.catalog import Catalog
 from cortexlite.models.gguf.companions import projectors_beside
-from cortexlite.models.inventory import locations, scan
+from cortexlite.models.inventory import scan
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
 from cortexlite.models.reference import PEFT_FILES, HubReference, choose, named_file, variants
-from cortexlite.models.upkeep import cleanup
+from cortexlite.models.upkeep import cleanup, conversions
 
 
 @dataclass
 class Installer(scan.Inventory):
     report: Report
-    installs = True
+    catalog: Catalog
 
     def from_hub(self, reference: HubReference) -> Model:
         """If the model is here and whole, the hub is not asked."""
@@ -35,23 +36,32 @@ class Installer(scan.Inventory):
         path = pull(reference, self.report)
         return next((m for m in self.scan() if m.files[0] == path), Model(reference.repo, (path,)))
 
-    def _converted_checkpoint(self, path: Path) -> list[Model]:
-        models = super()._converted_checkpoint(path)
-        if not models or _set_aside_damaged(models[0]):
+    def prepared(self, model: Model) -> Model:
+        """A checkpoint is converted, and the conversions of its earlier states are deleted."""
+        if not model.checkpoint:
+            return model
+        model.check_name()
+        if model.problem:
+            raise Unservable(model.problem)
+        folder, target = model.checkpoint, model.preview.target if model.preview else model.files[0]
+        conversions.record(target.parent, "checkpoint", folder)
+        if model.preview or _set_aside_damaged(model):
             from cortexlite.models.install.pull import convert
 
-            convert(
-                path, HubReference(path.resolve().name), locations.converted_copy(path), self.report
-            )
-        return super()._converted_checkpoint(path)
+            reference = HubReference(folder.resolve().name, target.stem)
+            convert(folder, reference, target.parent, self.report)
+            conversions.delete_outdated(folder, self.catalog)
+        return replace(model, files=(target,), preview=None)
 
     def _converted_adapter(self, path: Path, base: Model) -> Path:
         target = super()._converted_adapter(path, base)
+        conversions.record(target.parent, "adapter", path)
         if not target.exists() or cleanup.set_aside_damaged([target]):
             from cortexlite.models.gguf.convert.write import write_adapter
             from cortexlite.models.install.pull import write_once
 
             write_once(target, partial(write_adapter, path, base.header), self.report)
+            conversions.delete_outdated(path, self.catalog)
         return target
 
     def _hub_projector(self, reference: HubReference) -> Path:

@@ -9,7 +9,12 @@ from cortexlite.home import commit, home, writing
 from cortexlite.ipc.errors import HubFailure, NotFound
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.install import hub
-from cortexlite.models.inventory.locations import converted_folder, snapshots
+from cortexlite.models.inventory.locations import (
+    CHECKPOINT_SETTINGS,
+    SHARD_INDEX,
+    converted_folder,
+    snapshots,
+)
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress, Report
 from cortexlite.models.reference import (
@@ -18,13 +23,6 @@ from cortexlite.models.reference import (
     family,
     projectors,
     variants,
-)
-
-_SHARD_INDEX = "model.safetensors.index.json"
-_SETTINGS = (
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
-    *("modules.json", "1_Pooling/config.json", "chat_template.json", "preprocessor_config.json"),
-    _SHARD_INDEX,
 )
 
 
@@ -43,7 +41,7 @@ def pull(reference: HubReference, report: Report) -> Path:
         parts = choose(offered, reference).parts
         projector = _projector_for(parts[0], files)
         return hub.download(repo, [*projector, *parts], report, loaded=1)[len(projector)]
-    if "config.json" not in files or not {"model.safetensors", _SHARD_INDEX} & set(files):
+    if "config.json" not in files or not {"model.safetensors", SHARD_INDEX} & set(files):
         raise NotFound(
             f"{repo} has no whole GGUF model and no safetensors checkpoint.",
             "model",
@@ -52,7 +50,7 @@ def pull(reference: HubReference, report: Report) -> Path:
     from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint
     from cortexlite.models.gguf.convert.write import loaded_share, weight_type
 
-    wanted = ["config.json", *(name for name in _SETTINGS if name in files)]
+    wanted = ["config.json", *(name for name in CHECKPOINT_SETTINGS if name in files)]
     checkpoint = HubCheckpoint(hub.download(repo, wanted, report)[0].parent, repo)
     kind = weight_type(checkpoint, reference.quant)  # refuse before fetching the weights
     hub.download(repo, checkpoint.shards(), report, loaded_share(checkpoint, kind))

@@ -1,16 +1,26 @@
 """The places where GGUF files lie: the Hugging Face cache, our conversions, and plain folders."""
 
 import hashlib
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from cortexlite.home import home, hub_cache
 from cortexlite.models.gguf.header import Header, role_of
-from cortexlite.models.reference import PEFT_FILES, Variant, variants
+from cortexlite.models.reference import PEFT_FILES, Variant, unsplit, variants
 
 FilesByVariant = dict[Variant, tuple[Path, ...]]
 
 PARTIAL_SUFFIX = ".cortexlite.incomplete"
+WEIGHT_TYPES = ("Q8_0", "F16", "BF16", "F32")  # a conversion's file is named after its type
+SHARD_INDEX = "model.safetensors.index.json"
+CHECKPOINT_SETTINGS = (
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
+    *("modules.json", "1_Pooling/config.json", "chat_template.json", "preprocessor_config.json"),
+    SHARD_INDEX,
+)
+"""The files that the converter reads, besides config.json and the weights."""
 _GGUF = ".[gG][gG][uU][fF]"
 
 
@@ -18,9 +28,23 @@ def in_folder(folder: Path, pattern: str = "**/*") -> FilesByVariant:
     files = [
         path.relative_to(folder).as_posix()
         for path in folder.glob(pattern + _GGUF)
-        if path.is_file()
+        if os.path.isfile(path)  # noqa: PTH113  (pathlib raises for a link that it may not follow)
     ]
     return {found: tuple(folder / part for part in found.parts) for found in variants(files)}
+
+
+def strays(folder: Path, contents: FilesByVariant) -> dict[Path, str]:
+    """What is wrong with each link that leads nowhere, and each split model that lacks a part."""
+    whole = {file for files in contents.values() for file in files}
+    found, splits = {}, set()
+    for file in sorted(folder.glob(f"**/[!.]*{_GGUF}")):
+        split = file.parent / unsplit(file.stem)
+        if file.is_symlink() and not os.path.exists(file):  # noqa: PTH110
+            found[file] = f"{file} is a link to {file.readlink()}, which is gone."
+        elif file not in whole and split.name != file.stem and split not in splits:
+            found[file] = f"{file} is one part of a split model, and other parts are missing."
+            splits.add(split)
+    return found
 
 
 def models_only(contents: FilesByVariant) -> FilesByVariant:
@@ -34,19 +58,33 @@ def converted_folder(repo: str) -> Path:
 
 def converted_copy(checkpoint: Path) -> Path:
     """Where a local checkpoint's conversion goes. Changing the checkpoint changes the place."""
-    files = sorted(path for path in checkpoint.resolve().iterdir() if path.is_file())
-    identity = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-    return home() / "converted-local" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    def place_for(candidates: Iterable[Path]) -> Path:
+        files = sorted(path for path in candidates if path.is_file())
+        identity = repr([(str(f), f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+        name = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:16]
+        return home() / "converted-local" / name
+
+    folder = checkpoint.resolve()
+    # Earlier releases went by every file in the folder, so that even a log changed the place.
+    if (earlier := place_for(folder.iterdir())).exists():
+        return earlier
+    settings = (folder / name for name in ("config.json", *CHECKPOINT_SETTINGS))
+    return place_for([*settings, *folder.glob("*.safetensors")])
 
 
 def converted_adapter(adapter: Path, base: Header) -> Path:
     """Where a PEFT folder's conversion goes. The order of its rows depends on its base's heads."""
-    statuses = [(adapter / name).stat() for name in PEFT_FILES]
     heads = base.number("attention.head_count"), base.number("attention.key_length")
     shape = base.architecture, base.width, heads
-    identity = ascii([adapter.resolve(), [(s.st_size, s.st_mtime_ns) for s in statuses], shape])
+    identity = ascii([adapter.resolve(), adapter_stamps(adapter), shape])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return home() / "converted-local" / name / "adapter.gguf"
+
+
+def adapter_stamps(adapter: Path) -> list[tuple[int, int]]:
+    statuses = [(adapter / name).stat() for name in PEFT_FILES]
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
 
 def cache_folder(repo: str) -> Path:
@@ -91,7 +129,7 @@ def fingerprint(folders: list[Path]) -> list[tuple[Path, int, int]]:
     """
     found = []
     for file in (file for folder in folders for file in folder.glob(f"**/*{_GGUF}")):
-        with suppress(OSError):  # a link whose blob is gone
-            status = file.stat()
+        with suppress(OSError):  # it was deleted just now
+            status = file.stat() if os.path.exists(file) else file.lstat()  # noqa: PTH110
             found.append((file, status.st_size, status.st_mtime_ns))
     return found

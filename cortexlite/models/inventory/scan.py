@@ -1,15 +1,15 @@
 """Turns the GGUF files on this machine into models, and answers where a source's files are."""
 
 import glob
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import ClassVar
 
 from cortexlite.ipc.errors import CortexliteError, NotFound, Unservable
-from cortexlite.models.inventory import locations
+from cortexlite.models.inventory import checkpoints, locations
 from cortexlite.models.inventory.other_apps import in_other_apps
 from cortexlite.models.model import Model
 from cortexlite.models.reference import (
@@ -20,6 +20,10 @@ from cortexlite.models.reference import (
     named_file,
     unsplit,
 )
+
+
+class NotPulled(NotFound):
+    """It is not here yet, and a pull would bring it."""
 
 
 class DiskScanner:
@@ -38,11 +42,11 @@ class DiskScanner:
         return [*in_repos, *self.in_folders(), *in_other_apps()]
 
     def in_folders(self) -> list[Model]:
-        return [
-            model
-            for folder in self._folders
-            for model in self._cached(folder, [folder], partial(in_folder, folder))
-        ]
+        found = []
+        for folder in self._folders:
+            files = self._cached(folder, [folder], partial(_with_strays, folder))
+            found += [*files, *_checkpoints_in(folder, files)]
+        return found
 
     def _cached(
         self, key: str | Path, folders: list[Path], scan: Callable[[], list[Model]]
@@ -59,7 +63,6 @@ class Inventory:
     """The disk at one moment. Each method raises NotFound for what is not here."""
 
     scan: Callable[[], list[Model]]
-    installs: ClassVar[bool] = False
 
     @cached_property
     def models(self) -> list[Model]:
@@ -70,18 +73,20 @@ class Inventory:
         for model in self.models:
             if model.repo and wanted in map(str.lower, (model.name, *model.aliases)):
                 return model
-        raise NotFound(f"{reference.repo} has not been pulled.", "model", "model_not_found")
+        raise NotPulled(f"{reference.repo} has not been pulled.", "model", "model_not_found")
 
     def at_path(self, path: Path) -> list[Model]:
-        """A file's model, a folder's models, or the conversion of a checkpoint folder."""
-        if not path.exists():
+        """A file's model, a folder's models, or a checkpoint, as ./tune or ./tune:F16."""
+        path, weight_type = checkpoints.split_type(path)
+        if not os.path.exists(path):  # noqa: PTH110  (pathlib raises for a name that is too long)
             raise NotFound(f"There is no file or folder {path}.")
         if path.is_file():
             return _in_file(path)
-        if models := in_folder(path):
+        models = [] if weight_type else _with_strays(path)
+        if checkpoints.is_checkpoint(path) and not any(model.servable for model in models):
+            return [self.prepared(checkpoints.model_of(path, path.resolve().name, weight_type))]
+        if models := models or _checkpoints_in(path, []):
             return models
-        if (path / "config.json").exists() and (converted := self._converted_checkpoint(path)):
-            return [replace(converted[0], name=path.resolve().name)]
         raise NotFound(f"{path} holds no GGUF model and no safetensors checkpoint.")
 
     def projector(self, given: str) -> Path:
@@ -92,32 +97,35 @@ class Inventory:
         """An adapter's GGUF file. A PEFT folder has one once it has been converted."""
         reference = HubReference.parse(given)
         path = self._hub_adapter(reference) if reference else Path(given)
-        if path.is_file():
+        if os.path.isfile(path):  # noqa: PTH113
             return path
-        if not all((path / name).is_file() for name in PEFT_FILES):
+        if not all(os.path.isfile(path / name) for name in PEFT_FILES):  # noqa: PTH113
             raise NotFound(
                 f"{given} is no GGUF file, and no folder with {' and '.join(PEFT_FILES)}."
             )
         if not (target := self._converted_adapter(path, base)).exists():
-            raise NotFound(f"The adapter {given} has not been converted. Pull its entry.")
+            raise NotPulled(f"The adapter {given} has not been converted. Pull its entry.")
         return target
 
     # The Installer overrides these, and `from_hub`, to fetch or convert what is missing.
 
-    def _converted_checkpoint(self, path: Path) -> list[Model]:
-        return in_folder(locations.converted_copy(path))
+    def prepared(self, model: Model) -> Model:
+        """A model that was asked for. Here a checkpoint stays as it is, converted or not."""
+        return model
 
     def _converted_adapter(self, path: Path, base: Model) -> Path:
+        if base.preview:  # the conversion depends on the base's own
+            raise NotPulled(f"{base.checkpoint} has not been converted. Pull the adapter's entry.")
         return locations.converted_adapter(path, base.header)
 
     def _hub_projector(self, reference: HubReference) -> Path:
         if (found := next(cached_projectors(reference), None)) is None:
-            raise NotFound(f"The projector {reference} has not been pulled.")
+            raise NotPulled(f"The projector {reference} has not been pulled.")
         return found
 
     def _hub_adapter(self, reference: HubReference) -> Path:
         if (found := next(cached_adapters(reference), None)) is None:
-            raise NotFound(f"The adapter {reference.repo} has not been pulled.")
+            raise NotPulled(f"The adapter {reference.repo} has not been pulled.")
         return found[0]
 
 
@@ -129,6 +137,26 @@ def in_folder(folder: Path, pattern: str = "**/*") -> list[Model]:
         Model(variant.name if names.count(variant.name) == 1 else variant.stem, files)
         for variant, files in contents.items()
     ]
+
+
+def _with_strays(folder: Path) -> list[Model]:
+    """A folder's GGUF models, and the files that look like one and are not, each with its fault."""
+    folder = folder.absolute()
+    strays = locations.strays(folder, locations.in_folder(folder))
+    bad = [Model(unsplit(file.stem), (file,), problem=why) for file, why in strays.items()]
+    return [*in_folder(folder), *bad]
+
+
+def _checkpoints_in(folder: Path, others: list[Model]) -> list[Model]:
+    """Each is named after its folder, or after its path if that name is not its alone."""
+    found, top = checkpoints.below(folder), folder.absolute()
+    names = [path.resolve().name if path == top else path.name for path in found]
+    taken = [*names, *(model.name for model in others)]
+    models = []
+    for path, name in zip(found, names, strict=True):
+        unique = name if taken.count(name) == 1 else path.relative_to(top.parent).as_posix()
+        models += checkpoints.models_of(path, unique)
+    return models
 
 
 def in_repo(repo: str) -> list[Model]:

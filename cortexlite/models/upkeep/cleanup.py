@@ -1,20 +1,24 @@
 """What a model takes on disk: deleting it, setting aside its damaged files, and what pulls left."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from cortexlite.home import home, hub_cache, set_aside, writing
-from cortexlite.ipc.errors import InvalidInput
+from cortexlite.home import home, hub_cache, remove_empty_folders, set_aside, writing
+from cortexlite.ipc.errors import InvalidInput, Unservable
 from cortexlite.models import added, ledger
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.gguf.header import Damaged, read_header
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import Model
+from cortexlite.models.reference import HubReference
 
 
 def converted(file: Path) -> bool:
-    return any(file.is_relative_to(home() / name) for name in ("converted", "converted-local"))
+    """Whether the converter made this file. Another name in its folders is the user's."""
+    inside = any(file.is_relative_to(home() / name) for name in ("converted", "converted-local"))
+    return inside and file.stem in (*locations.WEIGHT_TYPES, "mmproj-F16", "adapter")
 
 
 def replaceable(file: Path) -> bool:
@@ -23,7 +27,8 @@ def replaceable(file: Path) -> bool:
 
 
 def size_of(files: Iterable[Path]) -> int:
-    return sum(file.stat().st_size for file in {f.resolve() for f in files} if file.is_file())
+    present = {file.resolve() for file in files if os.path.isfile(file)}  # noqa: PTH113
+    return sum(file.stat().st_size for file in present)
 
 
 def damage(file: Path) -> str | None:
@@ -31,6 +36,8 @@ def damage(file: Path) -> str | None:
         read_header(file)
     except Damaged as error:
         return error.problem
+    except Unservable:  # it is gone, or is whole and of another version
+        return None
     return None
 
 
@@ -48,7 +55,12 @@ def set_aside_damaged(files: Iterable[Path]) -> bool:
 def files_of(model: Model) -> list[Path]:
     """The files that only this model uses. A repo's last model also owns what they shared."""
     if model.adapter and not model.app:
-        return [model.adapter]
+        fetched = (
+            HubReference.parse(model.entry.adapter or "") if converted(model.adapter) else None
+        )
+        return [model.adapter, *(leftovers(fetched.repo) if fetched else ())]
+    if model.preview:
+        return []
     files, first = list(model.files), model.files[0]
     last = len(locations.in_repo(model.repo)) <= 1 if model.repo else converted(first)
     if last:
@@ -72,6 +84,8 @@ def check_removable(model: Model) -> None:
             f"{model.base.name}.",
             "model",
         )
+    if model.preview:
+        raise InvalidInput(f"{model.name} has not been converted, so it takes no space.", "model")
     own = [model.adapter] if model.adapter else model.files
     if not converted(own[0]) and not (replaceable(own[0]) and ledger.fetched(own)):
         refusal = f"cortexlite did not fetch or make {own[0]}, so it will not delete it."
@@ -96,7 +110,7 @@ def leftovers(repo: str) -> list[Path]:
     folder = locations.cache_folder(repo)
     unfinished = [
         *folder.glob(f"blobs/*{locations.PARTIAL_SUFFIX}"),
-        *locations.converted_folder(repo).glob("*.part"),
+        *filter(converted, locations.converted_folder(repo).glob("*.part")),
     ]
     return unfinished + ledger.fetched([*folder.glob("blobs/*"), *folder.glob("snapshots/**/*")])
 
@@ -121,6 +135,8 @@ def delete(files: list[Path], *, force: bool = False) -> int:
     for file in own:
         with writing(file.with_suffix(".gguf") if converted(file) else file, partial(_busy, file)):
             file.unlink(missing_ok=True)
+        if converted(file):
+            remove_empty_folders(file.parent)
     ledger.delete(cached)
     return size
 

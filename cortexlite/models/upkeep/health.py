@@ -1,12 +1,11 @@
 """What `doctor` finds wrong with the models and their records, and what it can do about it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cortexlite.home import home
-from cortexlite.ipc.errors import CortexliteError, format_size
+from cortexlite.ipc.errors import CortexliteError, Unservable, format_size
 from cortexlite.models import added, ledger
 from cortexlite.models.catalog import Catalog
 from cortexlite.models.gguf.companions import projectors_beside
@@ -20,37 +19,112 @@ BY_REPAIR = "Run 'cortexlite doctor --repair'."
 
 
 class Finding(NamedTuple):
+    name: str  # of the entry, the model or the file
     problem: str
     remedy: str
     repair: Callable[[], str] | None = None  # returns a sentence on what it did
+
+    @property
+    def text(self) -> str:
+        return f"{self.problem} {self.remedy}"
+
+
+def plain_text(text: str) -> str:
+    """Without the bytes of a file's name that are not UTF-8, which JSON cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def by_name(findings: Iterable[Finding]) -> dict[str, str]:
+    """One text for each name."""
+    texts: dict[str, str] = {}
+    for finding in findings:
+        name, text = plain_text(finding.name), plain_text(finding.text)
+        texts[name] = f"{texts[name]} {text}" if name in texts else text
+    return texts
 
 
 def in_records() -> Iterator[Finding]:
     for record in (ledger.RECORD, added.RECORD):
         if damaged := record.damaged():
-            yield Finding(f"{damaged[0]} is damaged.", BY_REPAIR, partial(_restore, record))
+            problem = f"{damaged[0]} is damaged."
+            yield Finding(record.path.name, problem, BY_REPAIR, partial(_restore, record))
 
 
-def in_models(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
-    seen = set()
-    for model in installed:
-        if model.lacks:
-            yield Finding(model.lacks, f"Run 'cortexlite pull {model.name}'.")
-        for file in filter(None, [*model.files, *projectors_beside(model.files[0]), model.adapter]):
-            if file not in seen and file.exists() and (problem := cleanup.damage(file)):
-                remedy = f"Replace it{f', in {model.app}' if model.app else ''}."
-                if cleanup.replaceable(file):
-                    remedy = f"Run 'cortexlite pull {model.name}', which sets it aside."
-                yield Finding(problem, remedy)
-            seen.add(file)
-    for name, entry in catalog.items():
-        if Path(entry.origin).is_absolute() and not Path(entry.origin).exists():
-            remedy = f"Run 'cortexlite rm {name}'." if name in added.read() else "Edit the catalog."
-            yield Finding(f"{name}'s file, {entry.origin}, is gone.", f"Put it back. Or: {remedy}")
-    yield from _unused_downloads(catalog, installed)
+def in_catalog(catalog: Catalog, dead_ends: dict[str, str]) -> Iterator[Finding]:
+    for path, problem in catalog.unread.items():
+        yield Finding(path.name, problem, "Put the file right, or delete it.")
+    for name, problem in catalog.mistakes.items():
+        yield Finding(name, problem, "Correct the entry, or delete it.")
+    for name, reason in dead_ends.items():
+        yield dead_end(catalog, name, reason)
 
 
-def _unused_downloads(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
+def dead_end(catalog: Catalog, name: str, reason: str) -> Finding:
+    return Finding(name, f"{name} cannot be served. {reason}", _by_its_entry(catalog, name))
+
+
+def in_models(catalog: Catalog, models: list[Model]) -> Iterator[Finding]:
+    projectors: dict[Path, Model] = {}  # several models may have one beside them
+    for model in models:
+        if refusal := model.refusal:
+            yield _refused(catalog, model, refusal)
+            continue
+        if why := model.why_no_draft:
+            problem = f"{model.name} is served without its draft model. {why}"
+            yield Finding(model.name, problem, _for_companion(catalog, model, model.entry.draft))
+        if model.named_projector or model.missing_projector:
+            try:
+                _ = model.projector
+            except Unservable as error:
+                problem = f"{model.name} is served without images. {error.message}"
+                remedy = _for_companion(catalog, model, model.entry.projector)
+                yield Finding(model.name, problem, remedy)
+        projectors |= dict.fromkeys(projectors_beside(model.files[0]), model)
+    for file, model in projectors.items():
+        if file != model.named_projector and (damage := cleanup.damage(file)):
+            yield Finding(file.name, damage, _for_damage(model, file))
+
+
+def _refused(catalog: Catalog, model: Model, refusal: str) -> Finding:
+    files = [] if model.preview or model.problem else [*model.files, model.adapter]
+    for file in filter(None, files):
+        if damage := cleanup.damage(file):
+            return Finding(model.name, damage, _for_damage(model, file))
+    if model.name in catalog and not model.repo:
+        remedy = _by_its_entry(catalog, model.name)
+    elif model.app:
+        remedy = f"Or remove it in {model.app}."
+    elif model.adapter:
+        remedy = "Put the adapter right, or serve without it."
+    elif model.repo:
+        remedy = f"'cortexlite rm {model.name}' frees it."
+    else:
+        remedy = "Put it right, or move it away."
+    return Finding(model.name, refusal, remedy)
+
+
+def _for_damage(model: Model, file: Path) -> str:
+    if cleanup.replaceable(file):
+        return f"Run 'cortexlite pull {model.checkpoint or model.name}', which sets it aside."
+    return f"Replace it, in {model.app}." if model.app else "Replace it, or delete it."
+
+
+def _for_companion(catalog: Catalog, model: Model, given: str | None) -> str:
+    if model.name not in catalog:
+        return "Put the file back, or stop naming it."
+    remedy = _by_its_entry(catalog, model.name)
+    if given and (HubReference.parse(given) or given in catalog):
+        return f"Run 'cortexlite pull {model.name}'. Or: {remedy}"
+    return remedy
+
+
+def _by_its_entry(catalog: Catalog, name: str) -> str:
+    if name in catalog.tables.get(added.RECORD.path, {}):
+        return f"Put the file back, or run 'cortexlite rm {name}'."
+    return f"Put the file in place, or correct [models.{name}] in {catalog.defined_in[name]}."
+
+
+def unused_downloads(catalog: Catalog, installed: list[Model]) -> Iterator[Finding]:
     used = {model.repo for model in installed}
     parts = (entry.adapter or entry.projector or "" for entry in catalog.values())
     used |= {reference.repo for reference in map(HubReference.parse, parts) if reference}
@@ -64,14 +138,9 @@ def _unused_downloads(catalog: Catalog, installed: list[Model]) -> Iterator[Find
         problem = f"{repo} has {format_size(size)} that no installed model uses."
         if repo in used:
             remedy = "Pull it again to go on, or free that with 'cortexlite doctor --repair'."
-            yield Finding(problem, remedy, partial(_free, repo))
+            yield Finding(repo, problem, remedy, partial(_free, repo))
         else:
-            yield Finding(problem, f"Pull it again to go on, or run 'cortexlite rm {repo}'.")
-
-
-def set_aside_files() -> list[Path]:
-    folders = [home(), *map(locations.cache_folder, locations.cached_repos())]
-    return sorted(file for folder in folders for file in folder.rglob("*.damaged-*"))
+            yield Finding(repo, problem, f"Pull it again to go on, or run 'cortexlite rm {repo}'.")
 
 
 def _restore(record: Record[Any]) -> str:

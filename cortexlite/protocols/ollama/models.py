@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.models.gguf.header import read_header, whole_metadata
+from cortexlite.models.gguf.header import Header, read_header, whole_metadata
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.ollama.failures import line
@@ -109,7 +109,7 @@ def running(model: Model, memory: int, on_gpu: int, context: int, seconds: float
 
 
 def show_response(request: ShowRequest, model: Model, context: int) -> ShowResponse:
-    metadata = _metadata(model.files[0], request)
+    metadata = _metadata(model.files[0], model.header, request.verbose and not model.preview)
     projector = model.projector if model.sees else None
     settings = [("num_ctx", context), *model.sampling.given.items()]
     settings += [("stop", stop) for stop in model.entry.stops]
@@ -123,7 +123,7 @@ def show_response(request: ShowRequest, model: Model, context: int) -> ShowRespo
         request.system or model.entry.system or "",
         str(metadata.get("general.license", "")),
         _tensors(model),
-        _metadata(projector, request) if projector else UNSET,
+        _metadata(projector, read_header(projector), request.verbose) if projector else UNSET,
     )
 
 
@@ -137,8 +137,8 @@ def progress_line(progress: Progress) -> bytes:
     )
 
 
-def _metadata(path: Path, request: ShowRequest) -> dict[str, Any]:
-    found = whole_metadata(path) if request.verbose else read_header(path).metadata
+def _metadata(path: Path, header: Header, verbose: bool | None) -> dict[str, Any]:
+    found = whole_metadata(path) if verbose else header.metadata
     return {key: value for key, value in found.items() if "chat_template" not in key}
 
 
@@ -148,7 +148,7 @@ def _tensors(model: Model) -> list[Tensor]:
     type_names = {kind.value: kind.name for kind in GGMLQuantizationType}
     return [
         Tensor(name, type_names.get(header.types[name], "unknown"), shape)
-        for header in map(read_header, model.files)
+        for header in model.headers
         for name, shape in header.shapes.items()
     ]
 

@@ -45,7 +45,7 @@ async def list_models(exchange: Exchange, **page: str | None) -> ModelList | dic
 @table.route("GET", "/v1/models/{id}", reply=ModelCard)
 async def get_model(exchange: Exchange, id: str) -> ModelCard | dict[str, Any]:
     """Describe one model."""
-    model = await exchange.service.model(id)
+    model = await exchange.service.listed_model(id)
     (card,) = await _cards(exchange.service, [model])
     if VERSION_HEADER not in exchange.headers:
         return card
@@ -55,8 +55,7 @@ async def get_model(exchange: Exchange, id: str) -> ModelCard | dict[str, Any]:
 @table.route("DELETE", "/v1/models/{id}", reply=DeletedModel)
 async def delete_model(exchange: Exchange, id: str) -> DeletedModel:
     """Unload a model and delete its files, if cortexlite fetched or made them."""
-    model = await exchange.service.model(id)
-    await exchange.service.delete(model)
+    model = await exchange.service.delete(id)
     return DeletedModel(model.name)
 
 
@@ -111,17 +110,16 @@ async def library(exchange: Exchange) -> LibraryState:
     service = exchange.service
     models = await service.models()
     served = {name for model in models for name in (model.name, *model.aliases)}
+    problems = await service.problems(models)
     offers = [
         PullableModel(
             name, entry.description, round(entry.download_gb * 1e9) if entry.download_gb else None
         )
         for name, entry in service.library.catalog.items()
-        if name not in served
+        if name not in served and name not in problems
     ]
-    problems = [ModelProblem(*found) for found in (await service.problems(models)).items()]
-    return LibraryState(
-        home_digest(), offers, service.library.problem, service.pulls.states, problems
-    )
+    bad = [ModelProblem(name, text) for name, text in problems.items()]
+    return LibraryState(home_digest(), offers, service.library.problem, service.pulls.states, bad)
 
 
 async def _cards(service: Service, models: list[Model]) -> list[ModelCard]:

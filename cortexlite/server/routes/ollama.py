@@ -93,7 +93,7 @@ async def tags(exchange: Exchange) -> Tags:
 @table.route("POST", "/api/show", body=ShowRequest, reply=ShowResponse)
 async def show(exchange: Exchange, request: ShowRequest) -> ShowResponse:
     """Describe a model."""
-    model = await exchange.service.model(request.wanted)
+    model = await exchange.service.listed_model(request.wanted)
     return await asyncio.to_thread(
         models.show_response, request, model, exchange.service.pool.context_of(model)
     )
@@ -126,7 +126,7 @@ async def pull(exchange: Exchange, request: OllamaPullRequest) -> dict[str, str]
 @table.route("DELETE", "/api/delete", body=NamedModel, reply=dict[str, str])
 async def delete(exchange: Exchange, request: NamedModel) -> dict[str, str]:
     """Unload a model and delete its files, if cortexlite fetched or made them."""
-    await exchange.service.delete(await exchange.service.model(request.wanted))
+    await exchange.service.delete(request.wanted)
     return {"status": "success"}
 
 

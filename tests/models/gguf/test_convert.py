@@ -58,7 +58,9 @@ def test_a_conversion_that_is_cut_off_leaves_nothing_in_view(checkpoint, tmp_pat
     result = cortexlite("serve", folder, "--port=0", env=env, **disk_fills_at(2**22))
     assert "disk is full" in failure_line(result)
     assert list(tmp_path.rglob("*.gguf")) == []
-    os.mkfifo(draft := next(tmp_path.rglob("*.lock")).with_name("F16.part"))  # holds it mid-write
+    os.mkfifo(
+        draft := next(tmp_path.rglob("origin.json")).with_name("F16.part")
+    )  # holds it mid-write
     command = [*COMMAND, "serve", folder, "--port=0"]
     with subprocess.Popen(command, env=os.environ | env) as process, draft.open("rb") as written:
         assert written.read(4) == b"GGUF"

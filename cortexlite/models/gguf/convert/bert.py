@@ -21,7 +21,7 @@ def describe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     checkpoint.require(hidden_act="gelu", position_embedding_type="absolute", is_decoder=False)
     writer.add_layer_norm_eps(checkpoint.config["layer_norm_eps"])
     writer.add_causal_attention(False)
-    writer.add_pooling_type(_pooling(checkpoint))
+    writer.add_pooling_type(pooling(checkpoint))
     writer.add_token_type_count(checkpoint.config["type_vocab_size"])
     write_wordpiece(writer, checkpoint)
 
@@ -44,7 +44,7 @@ def _is_reranker(checkpoint: HubCheckpoint) -> bool:
     return bool(checkpoint.config["architectures"] == ["BertForSequenceClassification"])
 
 
-def _pooling(checkpoint: HubCheckpoint) -> PoolingType:
+def pooling(checkpoint: HubCheckpoint) -> PoolingType:
     if _is_reranker(checkpoint):
         if len(checkpoint.config.get("id2label", ())) != 1:
             raise checkpoint.refusal("it is a classifier with several labels, not a reranker")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from itertools import product
 from pathlib import Path
@@ -74,6 +75,26 @@ class HubCheckpoint:
             f"{self.name} cannot be converted faithfully: {reason}. "
             "Use a GGUF build of it: search huggingface.co for its name with 'GGUF'."
         )
+
+    @contextmanager
+    def refusing_odd_settings(self) -> Iterator[None]:
+        """Its JSON files are read without a schema, so a missing or mistyped key shows in use."""
+        try:
+            yield
+        except KeyError as error:
+            raise self.refusal(f"its settings lack {error}") from None
+        except (TypeError, AttributeError, ValueError) as error:
+            raise self.refusal(
+                f"its settings are not as transformers writes them ({error})"
+            ) from None
+
+    @property
+    def chat_template(self) -> Any:
+        """Its text, or a list of named ones, or None."""
+        if (file := self.folder / "chat_template.jinja").exists():
+            return file.read_text("utf-8-sig")
+        settings = self.json("tokenizer_config.json") | self.json("chat_template.json")
+        return settings.get("chat_template")
 
     def require(self, **expected: object) -> None:
         """Refuse a config that sets any of these keys to another value."""

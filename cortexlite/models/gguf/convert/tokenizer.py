@@ -47,10 +47,7 @@ def write_bpe(writer: GGUFWriter, checkpoint: HubCheckpoint) -> None:
     ]
     writer.add_add_bos_token(bool(is_special) and is_special[0])
     writer.add_add_eos_token(bool(is_special) and is_special[-1])
-    template_file = checkpoint.folder / "chat_template.jinja"
-    if template_file.exists():
-        writer.add_chat_template(template_file.read_text("utf-8-sig"))
-    elif template := (settings | checkpoint.json("chat_template.json")).get("chat_template"):
+    if template := checkpoint.chat_template:
         writer.add_chat_template(template)
 
 

@@ -66,6 +66,25 @@ def has_projector(checkpoint: HubCheckpoint) -> bool:
     return bool(checkpoint.config["architectures"][0] == _IDEFICS3)
 
 
+def expected_header(checkpoint: HubCheckpoint, kind: str) -> Header:
+    """As much of its conversion's header as a listing needs. It reads no weights."""
+    architecture, module, _ = _ARCHITECTURES[checkpoint.config["architectures"][0]]
+    config = (idefics.text_model(checkpoint) if has_projector(checkpoint) else checkpoint).config
+    metadata = {
+        "general.architecture": architecture,
+        "general.file_type": int(_FILE_TYPES[kind]),
+        f"{architecture}.block_count": config["num_hidden_layers"],
+        f"{architecture}.context_length": config["max_position_embeddings"],
+        f"{architecture}.embedding_length": config["hidden_size"],
+    }
+    if module is bert:
+        metadata["bert.pooling_type"] = int(bert.pooling(checkpoint))
+    elif template := checkpoint.chat_template:
+        metadata["tokenizer.chat_template"] = template
+    weights = {int(TensorType[kind]): checkpoint.parameters()}
+    return Header(metadata, tensors={}, weights=weights, fills_middle=False, shapes={})
+
+
 def write_gguf(checkpoint: HubCheckpoint, kind: str, target: Path, report: Report) -> None:
     architecture, module, _ = _ARCHITECTURES[checkpoint.config["architectures"][0]]
     with _writer(checkpoint, architecture, kind, target) as writer:
@@ -103,7 +122,10 @@ def _writer(
 ) -> Iterator[gguf.GGUFWriter]:
     writer = gguf.GGUFWriter(target, architecture, use_temp_file=True)
     # Tensors are spooled beside the target, since the system's temporary folder may be in RAM.
-    with tempfile.SpooledTemporaryFile(max_size=1, dir=str(target.parent)) as writer.temp_file:
+    with (
+        tempfile.SpooledTemporaryFile(max_size=1, dir=str(target.parent)) as writer.temp_file,
+        checkpoint.refusing_odd_settings(),
+    ):
         try:
             yield writer
             writer.add_name(checkpoint.name)
@@ -112,8 +134,6 @@ def _writer(
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-        except KeyError as error:
-            raise checkpoint.refusal(f"its settings lack {error}") from None
         except OSError as error:
             error.errno = error.errno or errno.ENOSPC  # numpy reports a short write without one
             raise
