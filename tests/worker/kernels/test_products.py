@@ -132,9 +132,17 @@ def test_a_nan_spoils_its_own_column_alone(ours, kind):
     assert spoilt.sum(axis=1).tolist() == [0, 20, 0]
 
 
-@pytest.mark.parametrize(
-    ("kind", "size", "stride"), [("Q3_K", 256, 1), ("F16", 40, 1), ("F16", 64, 2)]
-)
+@pytest.mark.parametrize("kind", ["F16", "BF16", "F32"])
+def test_rows_of_any_length_match_float64_with_the_same_bits_in_any_batch(ours, stored, kind):
+    random = np.random.default_rng(6)
+    for size in [*range(1, 66), 200, 4304]:
+        weights, x = random.normal(size=(70, size)), random.normal(size=(11, size))
+        whole = ours(product(weights, kind, x), 3).reshape(11, -1)
+        assert np.abs(whole - x @ stored(weights, kind).T).max() < 1e-3 * np.sqrt(size)
+        assert ours(product(weights, kind, x[4:5])).tobytes() == whole[4].tobytes()
+
+
+@pytest.mark.parametrize(("kind", "size", "stride"), [("Q3_K", 256, 1), ("F16", 64, 2)])
 def test_other_types_and_shapes_stay_with_llama_cpp(ours, kind, size, stride):
     random = np.random.default_rng(5)
     weights, x = random.normal(size=(16, size)), random.normal(size=(3, size))

@@ -35,7 +35,8 @@ class Products : public Step {
   explicit Products(std::span<Tensor* const> nodes)
       : nodes_(nodes.begin(), nodes.end()),
         first_(*nodes[0]),
-        records_(int(first_.src[0]->ne[0] / W::SIZE)),
+        depth_(int(first_.src[0]->ne[0])),
+        records_(ceil_div(depth_, W::SIZE)),
         matrices_(int(first_.src[0]->ne[2])),
         columns_(int(first_.rows())),
         row_bytes_(size_t(records_) * W::BYTES) {
@@ -44,6 +45,7 @@ class Products : public Step {
     tiles_ = own.add<Chunk<W>>(1);
     sums_ = own.add<Sums>(columns_);
     padded_ = own.add<char>(PANEL_ROWS * row_bytes_);
+    padded_column_ = own.add<float>(ragged() ? records_ * W::SIZE : 0);
     routes_ = own.add<Route>(columns_);
     groups_ = own.add<Group>(matrices_);
     used_ = own.add<int>(matrices_);
@@ -56,8 +58,13 @@ class Products : public Step {
       const Route& r = routes_.in(scratch)[index];
       const Tensor& x = *first_.src[1];
       const Group& group = groups_.in(scratch)[r.matrix];
-      columns_of(group, thread)
-          .quantise(int(index) - group.first, x.row<float>(r.i1 % x.ne[1], r.i2));
+      const float* column = x.row<float>(r.i1 % x.ne[1], r.i2);
+      if (ragged()) {
+        float* padded = padded_column_.in(scratch);
+        std::fill(std::copy_n(column, depth_, padded), padded + records_ * W::SIZE, 0.0f);
+        column = padded;
+      }
+      columns_of(group, thread).quantise(int(index) - group.first, column);
     };
     if (columns_ > 1) {
       thread.split(routed, quantise);
@@ -85,6 +92,9 @@ class Products : public Step {
     const char* weights = nullptr;
     int matrix = 0, first_row = 0, rows = 0;
   };
+
+  // Rows of floats may end in mid-record, as an adapter's of rank 8 do. Zeros then fill it.
+  bool ragged() const { return depth_ % W::SIZE != 0; }
 
   static int64_t panels_in(const Tensor& node) { return ceil_div<int64_t>(node.ne[0], PANEL_ROWS); }
 
@@ -142,10 +152,13 @@ class Products : public Step {
 
   void compute(Panel panel, const char* next, const Thread& thread) const {
     const Scratch& scratch = thread.own();
-    if (panel.rows < PANEL_ROWS) {
+    if (panel.rows < PANEL_ROWS || ragged()) {
       char* padded = padded_.in(scratch);
-      std::fill(std::copy_n(panel.weights, panel.rows * row_bytes_, padded),
-                padded + PANEL_ROWS * row_bytes_, 0);
+      size_t stored = first_.src[0]->nb[1];
+      std::fill_n(padded, PANEL_ROWS * row_bytes_, 0);
+      for (int row = 0; row < panel.rows; row++) {
+        std::copy_n(panel.weights + row * stored, stored, padded + row * row_bytes_);
+      }
       panel.weights = padded;
     }
     const Group& group = groups_.in(scratch)[panel.matrix];
@@ -164,12 +177,13 @@ class Products : public Step {
 
   std::vector<const Tensor*> nodes_;
   const Tensor& first_;
-  int records_, matrices_, columns_;
+  int depth_, records_, matrices_, columns_;
   size_t row_bytes_;
   Slot<Column> quantised_;
   Slot<Chunk<W>> tiles_;
   Slot<Sums> sums_;
   Slot<char> padded_;
+  Slot<float> padded_column_;
   Slot<Route> routes_;
   Slot<Group> groups_;
   Slot<int> used_;
@@ -185,8 +199,7 @@ bool is_our_product(const Tensor& node) {
   if (!weights.given() || weights.root().extra || !x.has_float_rows() || x.ne[3] > 1) return false;
   if (node.op == Op::MUL_MAT_ID && node.src[2]->nb[0] != sizeof(int32_t)) return false;
   return with_unpacker(weights.type, [&]<class W>(W) {
-    return weights.ne[0] % W::SIZE == 0 &&
-           weights.nb[1] == size_t(weights.ne[0] / W::SIZE * W::BYTES);
+    return weights.nb[1] == size_t(weights.ne[0] * W::BYTES / W::SIZE);
   });
 }
 
