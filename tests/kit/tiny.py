@@ -150,13 +150,30 @@ _MIXTURE |= _EXPERTS | _HEAD_NORMS | {"ffn_gate_inp": (4, _WIDTH)}
 _ROUTING = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": _FEED}
 _MIXTURES = {"qwen3moe": (_ROUTING, [_MIXTURE] * 2)}
 _SEEING = {"qwen2vl": ({"rope.dimension_sections": [4, 6, 6, 0]}, [_DENSE | _BIASES] * 2)}
+_PLAMO_NORMS = {"ssm_dt_norm": (64,), "ssm_b_norm": (16,), "ssm_c_norm": (16,)}
+_PLAMO_LAYER = dict.fromkeys(
+    ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"), (64,)
+)
+_PLAMO_LAYER |= {"ffn_up": (2 * _FEED, _WIDTH), "ffn_down": (_WIDTH, _FEED)}
+_PLAMO_MAMBA = {name: _MAMBA[name] for name in ("ssm_in", "ssm_conv1d", "ssm_out")} | _PLAMO_NORMS
+_PLAMO_MAMBA |= {"ssm_x": (96, 128), "ssm_dt": (4, 64)}
+_PLAMO_MAMBA |= dict.fromkeys(("ssm_dt.bias", "ssm_a", "ssm_d"), (4,))
+_PLAMO_ATTENTION = {"attn_qkv": (3 * _WIDTH, _WIDTH), "attn_output": (_WIDTH, _WIDTH)}
+_PLAMO_ATTENTION |= dict.fromkeys(_HEAD_NORMS, (2, _HEAD))
+_PLAMO = {
+    "plamo2": (
+        {f"ssm.{key}": value for key, value in _STATE.items()}
+        | {"ssm.group_count": 0, "attention.head_count_kv": [0, 2]},
+        [_PLAMO_LAYER | _PLAMO_MAMBA, _PLAMO_LAYER | _PLAMO_ATTENTION],
+    )
+}
 
 
 def random_model(
     path, architecture="llama", controls=(), metadata=None, split=0, words=(), seed=0, change=None
 ):
     """`change` edits its tensors before they are written."""
-    settings, blocks = (ARCHITECTURES | _MIXTURES | _SEEING)[architecture]
+    settings, blocks = (ARCHITECTURES | _MIXTURES | _SEEING | _PLAMO)[architecture]
     random = np.random.default_rng(seed)
     size = 259 + len(controls) + len(words)
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
@@ -171,6 +188,8 @@ def random_model(
         elif name.endswith("ssm_a"):
             tensor = -0.1 * np.abs(tensor)
         bare = name.endswith(("bias", "ssm_a", "ssm_d"))
+        if architecture == "plamo2":
+            bare |= name.endswith((*_PLAMO_NORMS, "post_attention_norm", "post_ffw_norm"))
         tensors[name if bare else f"{name}.weight"] = tensor
     settings = _sizes(_WIDTH, len(blocks)) | settings
     if change:
@@ -214,7 +233,7 @@ def seeing(folder, architecture="qwen2vl"):
     )
 
 
-def adapter(path, seed=1, width=_WIDTH, architecture="llama"):
+def adapter(path, seed=1, width=_WIDTH, architecture="llama", rank=4):
     """Write a random LoRA adapter, and return what it adds to each of the base's tensors."""
     writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
     writer.add_type("adapter")
@@ -222,8 +241,8 @@ def adapter(path, seed=1, width=_WIDTH, architecture="llama"):
     writer.add_float32("adapter.lora.alpha", 8)
     tensors, added = {}, {}
     for name in ("blk.0.attn_q.weight", "blk.1.attn_v.weight", "blk.1.attn_output.weight"):
-        a, b = random.normal(size=(4, width)) / 8, random.normal(size=(width, 4)) / 4
+        a, b = random.normal(size=(rank, width)) / 8, random.normal(size=(width, rank)) / 4
         tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
-        added[name] = 8 / 4 * b @ a
+        added[name] = 8 / rank * b @ a
     _finish(path, writer, tensors)
     return added

@@ -115,7 +115,10 @@ class Context:
         self.places: CellPositions | None = None  # the owner sets it, if our kernels run
         # For DeepSeek 4, llama.cpp puts off a copy of a sequence until the next batch. By then the
         # copy would overwrite a restored checkpoint.
-        self._defers_copies = (model.metadata("general.architecture") or "").startswith("deepseek4")
+        architecture = model.metadata("general.architecture") or ""
+        self._defers_copies = architecture.startswith("deepseek4")
+        # For PLaMo 2, it mixes up the tokens and the states of a batch's sequences.
+        self._mixes_sequences = architecture == "plamo2"
         self._adapter: Adapter | None = None
         self._memory: Any = llama_cpp.llama_get_memory(self._handle)  # None for an encoder
         self._max_rows = llama_cpp.llama_n_batch(self._handle)
@@ -126,6 +129,8 @@ class Context:
         outputs = sum(run.outputs for run in runs)
         if outputs > self.max_outputs:
             raise ValueError(f"{outputs} outputs in one batch")
+        if self._mixes_sequences and len(runs) > 1:
+            return np.concatenate([self.decode([run]).copy() for run in runs])
         self._process(runs, None)
         shape = (outputs, self.vocabulary_size)
         if not outputs:
