@@ -73,12 +73,13 @@ class PlanFlags(FlagGroup):
         int,
         flag(
             "--kv-cells",
-            "Tokens that all requests share, if more than the context.",
+            "Tokens that all requests share. Default: the context, and 256 more.",
             min=0,
             metavar="N",
             show_default=False,
         ),
     ] = 0
+    kernels: CpuKernels = "auto"
 
     def options(self) -> LoadOptions:
         every_layer = self.cpu_experts == "all"
@@ -95,6 +96,7 @@ class PlanFlags(FlagGroup):
             lenders=endpoints(self.rpc or ""),
             kv_type=self.kv_cache,
             cells=self.kv_cells,
+            kernels=self.kernels,
         )
 
 
@@ -126,7 +128,6 @@ class LoadFlags(PlanFlags):
     speculate: Annotated[
         bool, flag("--speculate/--no-speculate", "Draft tokens, by prompt lookup or a draft model.")
     ] = True
-    kernels: CpuKernels = "auto"
     memory: Annotated[
         str | None,
         flag(
@@ -141,7 +142,6 @@ class LoadFlags(PlanFlags):
             super().options(),
             threads=self.threads or default_threads(),
             speculate=self.speculate,
-            kernels=self.kernels,
             cache_memory=parse_size(self.cache_memory, "--cache-memory"),
             cache_dir=str(self.cache_dir.expanduser().absolute()) if self.cache_dir else None,
             cache_dir_size=parse_size(self.cache_dir_size, "--cache-dir-size") or 0,

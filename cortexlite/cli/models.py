@@ -232,6 +232,9 @@ def _plan(model: Model, options: LoadOptions, remote: Remote) -> dict[str, Any]:
             "device": plan.where,
             "cards": msgspec.to_builtins(plan.cards),
             "sequences": plan.slots,
+            "seed": f"It needs an otherwise idle server: {plan.seed_caveat}."
+            if plan.seed_caveat
+            else "It holds under any load.",
             "plan": plan.reason,
         }
     except CortexliteError as error:

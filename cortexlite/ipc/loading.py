@@ -83,6 +83,7 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     where: str
     reason: str
     surprising: bool  # it lies where a user would not expect, or its context shrank
+    seed_caveat: str | None = None  # why a seed needs an otherwise idle server, if it does
 
     @property
     def why(self) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.loading import Kernels
@@ -38,6 +39,7 @@ class KernelChoice:
         return not self.library or theirs > ours
 
 
+@cache  # the dry runs and the load share one self-check
 def choose(wanted: Kernels) -> KernelChoice:
     """If ours cannot run, "auto" falls back to llama.cpp's, and a named set is an error."""
     if wanted == "llama":

@@ -33,7 +33,7 @@ class KernelLibrary:
         self.name = name
         self._file = folder / f"{name}{_SUFFIX}"
         self.native = _open(folder, name)
-        self.native.count_nodes.restype = ctypes.c_int64
+        self.native.count_nodes.restype = self.native.count_batch_dependent.restype = ctypes.c_int64
 
     @property
     def digest(self) -> str:
@@ -44,6 +44,11 @@ class KernelLibrary:
     def nodes(self) -> int:
         """How many graph nodes our kernels have computed."""
         return int(self.native.count_nodes())
+
+    @property
+    def batch_dependent_nodes(self) -> int:
+        """How many, in the graphs planned on this thread, may give other bits in another batch."""
+        return int(self.native.count_batch_dependent())
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

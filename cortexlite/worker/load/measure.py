@@ -10,6 +10,7 @@ from cortexlite.ipc.devices import Placement
 from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Load, Profile
 from cortexlite.worker.engine.speculation import draft_model
+from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import ContextShape
 from cortexlite.worker.llama.devices import borrowing
 from cortexlite.worker.llama.dry_run import ContextMemory, measure
@@ -25,6 +26,7 @@ class Measurer:
 
     def __init__(self, load: Load) -> None:
         self._load = load
+        self._kernels = choose(load.kernels)
         self._on_cpu = LlamaModel(load.path, repack=False, dry_run=True)
         if load.task == "generation" and not self._on_cpu.autoregressive:
             raise Unservable(
@@ -36,7 +38,7 @@ class Measurer:
 
     def profile(self, load: Load) -> Profile:
         with borrowing(load.lenders if wants_cards(load) else []):
-            return Fit(
+            profile = Fit(
                 load,
                 cards_for(load),
                 self._measure,
@@ -44,13 +46,24 @@ class Measurer:
                 window=self._on_cpu.window,
                 companion_bytes=self._companion_bytes,
             ).profile()
+        return replace(profile, seed_caveat=self._seed_caveat(profile))
 
     def close(self) -> None:
         self._on_cpu.close()
 
+    def _seed_caveat(self, profile: Profile) -> str | None:
+        if profile.cards:
+            return "a GPU's sums depend on the batch"
+        if not self._kernels.library:
+            return "llama.cpp's CPU kernels run, whose sums depend on the batch"
+        if self._kernels.library.batch_dependent_nodes:
+            return "some of its weights or its attention run on llama.cpp's kernels"
+        return None
+
     def _dry_run(self, placement: Placement, shape: ContextShape) -> ContextMemory:
         if placement == ON_THE_CPU:
-            return measure(self._on_cpu, self._load, shape)
+            with self._kernels.in_use():  # which count the operations that they leave to llama.cpp
+                return measure(self._on_cpu, self._load, shape)
         with closing(self._on_cpu.dry_run_on(placement)) as placed:
             return measure(placed, self._load, shape)
 

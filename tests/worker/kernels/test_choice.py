@@ -13,6 +13,13 @@ from cortexlite.worker.llama.graph import Graph, type_id
 from tests.kit.server import ROOT, Running, cortexlite
 
 
+@pytest.fixture(autouse=True)
+def _choose_afresh():
+    choose.cache_clear()
+    yield
+    choose.cache_clear()
+
+
 def test_every_set_compiled_with_warnings_as_errors():
     built = {path.stem for path in library.FOLDER.iterdir()}
     assert built == {*library.INSTRUCTION_SETS, "processor"}, "scripts/build_kernels.py shows why"
@@ -39,6 +46,7 @@ def test_a_wrong_result_fails_the_self_check(monkeypatch):
             return [values * (1.1 if ours.nodes > before else 1)]
 
     ours = choose("auto").library
+    choose.cache_clear()
     monkeypatch.setattr(check, "Graph", Skewed)
     assert "failed their self-check on a Q4_K product" in choose("auto").fallback
 

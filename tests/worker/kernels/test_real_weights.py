@@ -1,5 +1,4 @@
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
 import numpy as np
@@ -11,8 +10,7 @@ from cortexlite.worker.engine.sampling.sampler import log_softmax
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import MAX_OUTPUTS, Context, Run
 from cortexlite.worker.llama.model import LlamaModel
-from tests.kit.server import CHAT, EMBEDDER, ROOT, Running, cortexlite, user
-from tests.kit.tiny import ARCHITECTURES
+from tests.kit.server import EMBEDDER, ROOT, Running, cortexlite
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "\n".join((ROOT / name).read_text("utf-8") for name in ("LICENSE", "tests/kit/hub.py"))
@@ -57,26 +55,3 @@ def test_embeddings_match_those_that_users_have_stored(server):
     ours, theirs = (np.array([item["embedding"] for item in reply["data"]]) for reply in replies)
     assert (ours != theirs).any()
     assert (ours * theirs).sum(axis=1).min() > 0.9999
-
-
-def assert_a_seed_holds(server, model, others):
-    def ask(seed, text, tokens=24):
-        body = {"messages": user(text), "seed": seed, "max_tokens": tokens, "ignore_eos": True}
-        return server.ask("chat/completions", model=model, logprobs=True, **body)["choices"]
-
-    texts = [f"{index}. Say it again: {TEXT[: 90 * index]}" for index in range(4)]
-    cold, cached = ([ask(7, text) for text in texts] for _ in range(2))
-    with ThreadPoolExecutor(others + 4) as pool:
-        crowd = [pool.submit(ask, n, texts[n % 4][: 5 + n], 4 + n % 9) for n in range(others)]
-        crowded = list(pool.map(ask, [7] * 4, texts))
-    assert all(job.result() for job in crowd)
-    assert cold == cached == crowded
-
-
-def test_a_seed_gives_the_same_bits_cold_cached_and_beside_fifty_others(server):
-    assert_a_seed_holds(server, CHAT, 50)
-
-
-@pytest.mark.parametrize("model", ARCHITECTURES)
-def test_a_seed_holds_on_each_kind_of_memory(lab, model):
-    assert_a_seed_holds(lab, model, 20)

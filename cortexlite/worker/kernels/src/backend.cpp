@@ -22,6 +22,7 @@ using ggml::Tensor;
 using Nodes = std::span<Tensor*>;
 
 std::atomic<int64_t> nodes_computed;
+thread_local int64_t batch_dependent_nodes;
 
 bool does_nothing(const Tensor& node) {
   bool view = node.op == Op::NONE || node.op == Op::RESHAPE || node.op == Op::VIEW ||
@@ -174,11 +175,20 @@ int32_t compute_graph(ggml::Backend* backend, ggml::Graph* graph) try {
   return ggml::STATUS_ALLOC_FAILED;
 }
 
+// llama.cpp's products and attention sum in an order that depends on the batch.
+bool depends_on_batch(const Tensor* node) {
+  bool product = node->op == Op::MUL_MAT || node->op == Op::MUL_MAT_ID;
+  bool rotation = node->op == Op::MUL_MAT && node->op_params[1];  // hinted, and done row by row
+  if (product) return !rotation && !is_our_product(*node);
+  return node->op == Op::FLASH_ATTN_EXT && !is_our_attention(*node);
+}
+
 // Moves sibling products together. This comes before memory is assigned, and a sibling needs only
 // its weights and what the first one needs.
 void order_graph(ggml::Backend*, ggml::Graph* graph, void*) {
   constexpr ptrdiff_t REACH = 24;  // nodes: well within a layer
   Tensor **first = graph->nodes, **end = first + graph->n_nodes;
+  batch_dependent_nodes += std::count_if(first, end, depends_on_batch);
   while (first < end) {
     const Tensor& product = **first++;
     if (does_nothing(product) || !is_our_product(product)) continue;
@@ -241,3 +251,6 @@ EXPORT void adopt_places(kernels::Wrapper* backend, const void* table, size_t by
 
 // The self-check and the tests read this to make sure that our kernels ran.
 EXPORT int64_t count_nodes() { return kernels::nodes_computed.load(); }
+
+// Of the graphs that this thread has had planned, a dry run's too.
+EXPORT int64_t count_batch_dependent() { return kernels::batch_dependent_nodes; }
