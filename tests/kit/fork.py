@@ -91,6 +91,11 @@ def fix_prices(fixed, names):
     prices.recall = lambda load, plan: fixed if load.name in names else recall(load, plan)
 
 
+def break_function(function):
+    owner, _, name = function.rpartition(".")
+    setattr(pkgutil.resolve_name(owner), name, lambda *arguments: 1 / 0)
+
+
 def hold_in(function, fifo):
     owner, _, name = function.rpartition(".")
     original = pkgutil.resolve_name(function)

@@ -3,10 +3,11 @@
 import json
 import os
 import resource
+import socket
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -78,6 +79,11 @@ def held_in(function, fifo):
     return {"preexec_fn": partial(fork.hold_in, function, fifo)}
 
 
+def with_a_bug_in(function):
+    """Options for a server in which each call of `function` raises."""
+    return {"preexec_fn": partial(fork.break_function, function)}
+
+
 def eventually(check, seconds=20):
     deadline = time.monotonic() + seconds
     while not (result := check()):
@@ -95,6 +101,18 @@ def gone(pid):
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def begin(server, path, body, cut=0):
+    """Send a request, but for its last bytes, on a connection that reads nothing."""
+    data = json.dumps(body).encode()
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(server.address)
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
+    with suppress(ConnectionError):
+        connection.sendall(head.encode() + data[: len(data) - cut])
+    return connection
 
 
 def error_of(reply, status=400):

@@ -14,6 +14,7 @@ from tests.kit.server import (
     failure_line,
     gone,
     user,
+    with_a_bug_in,
     with_limits,
 )
 
@@ -145,3 +146,11 @@ def test_two_servers_share_a_home_and_a_kill_loses_no_answered_response(llama, t
         answered = [future.result() for future in asked if not future.exception()]
         assert len(answered) > 60
         assert [other.http.get(f"/v1/responses/{r['id']}").json() for r in answered] == answered
+
+
+def test_a_bug_in_mid_stream_reaches_the_client_as_an_error(llama):
+    bug = with_a_bug_in("cortexlite.server.http.relay._add_and_encode")
+    with Running(llama, **bug) as server:
+        with pytest.raises(openai.APIError, match="Its log has the details"):
+            list(long_chat(server, stream=True))
+        eventually(lambda: "status=500" in server.log)

@@ -54,6 +54,7 @@ class Exchange:
         }
         self.status: int | None = None  # None until the headers are sent
         self.complete = False
+        self.failure_event: Callable[[CortexliteError], bytes] = dialect.failure  # in a stream
 
         # For the log and the metrics.
         self.requested_model: str | None = None  # the client's text, which may name no model
@@ -123,19 +124,17 @@ class Exchange:
         await self.write(data, last=True)
 
     async def fail(self, error: CortexliteError) -> None:
-        """Send an error as the whole reply."""
+        """Send an error as the whole reply, or as the last event of a stream that has begun."""
         self.failure = error
+        if self.status is not None:
+            await self.write(self.failure_event(error), last=True)
+            self.status = status_of(error)  # only for the log: the client already has its 200
+            return
         if isinstance(error, Overloaded | Unavailable):
             self.reply_headers["retry-after"] = str(error.retry_after)
         if isinstance(error, Unauthorized):
             self.reply_headers["www-authenticate"] = "Bearer"
         await self.answer(self.dialect.error_body(error), status_of(error))
-
-    async def fail_stream(self, error: CortexliteError, event: bytes) -> None:
-        """End a stream that has begun, with the event that reports the error."""
-        await self.write(event, last=True)
-        self.status = status_of(error)  # only for the log: the client already has its 200
-        self.failure = error
 
 
 def _encode_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:

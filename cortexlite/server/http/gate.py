@@ -54,8 +54,7 @@ class Gate:
                 error = ModelFailure(
                     f"The server failed. Its log has the details, under {exchange.id}."
                 )
-            if exchange.status is None:
-                await exchange.fail(error)
+            await exchange.fail(error)
         finally:
             self._log_and_count(exchange, scope)
 

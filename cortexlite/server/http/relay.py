@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.events import Echo, Event, Started, Tokens
 from cortexlite.ipc.jobs import Chat, Generate, Job, Tokenize
 from cortexlite.models.model import Model
@@ -30,15 +29,10 @@ async def generate(
 ) -> None:
     """Run a job and send its reply. `save` runs before the client hears that it is complete."""
     check_schema_size(job)
-    try:
-        accumulator = await run_job(exchange, model, job, keep_alive, reply if stream else None)
-        if save:
-            await save(accumulator)
-    except CortexliteError as error:
-        if exchange.status is None:
-            raise
-        await exchange.fail_stream(error, reply.failure(error, exchange.dialect))
-        return
+    exchange.failure_event = lambda error: reply.failure(error, exchange.dialect)
+    accumulator = await run_job(exchange, model, job, keep_alive, reply if stream else None)
+    if save:
+        await save(accumulator)
     if stream:
         closing = await off_loop(accumulator.size, b"".join, reply.closing(accumulator))
         await exchange.write(closing, last=True)
@@ -102,11 +96,8 @@ def _add_and_encode(events: list[Event], accumulator: Accumulator, streamed: Rep
 
 async def pull_model(
     exchange: Exchange, name: str, frame: Callable[[Progress], bytes] | None
-) -> Model | None:
-    """Fetch a model and serve it. With `frame`, which encodes an update, stream the progress.
-
-    Returns None if the pull failed and the stream has said so.
-    """
+) -> Model:
+    """Fetch a model and serve it. With `frame`, which encodes an update, stream the progress."""
     service = exchange.service
     if service.library.stale:
         await service.models()
@@ -120,11 +111,6 @@ async def pull_model(
             if frame:
                 await exchange.write(frame(progress))
         return await service.offer(name)
-    except CortexliteError as error:
-        if exchange.status is None:
-            raise
-        await exchange.fail_stream(error, exchange.dialect.failure(error))
-        return None
     finally:
         pull.cancel()
 

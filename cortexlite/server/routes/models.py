@@ -87,8 +87,6 @@ async def pull(exchange: Exchange, request: PullRequest) -> Outcome | None:
         service.pulls.in_background(service.library, name, service.offer)
         return Outcome("started", name, "GET /v1/library follows it")
     model = await pull_model(exchange, request.model, None if request.stream is False else sse)
-    if model is None:
-        return None
     outcome = Outcome("success", model.name, "Installed")
     if request.stream is False:
         return outcome

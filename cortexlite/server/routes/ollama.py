@@ -115,11 +115,10 @@ async def running(exchange: Exchange) -> RunningTags:
 async def pull(exchange: Exchange, request: OllamaPullRequest) -> dict[str, str] | None:
     """Fetch a catalog name or hf.co/owner/repo[:QUANT]. Ollama's own registry is not used."""
     frame = None if request.stream is False else models.progress_line
-    model = await pull_model(exchange, request.wanted.removesuffix(":latest"), frame)
+    await pull_model(exchange, request.wanted.removesuffix(":latest"), frame)
     if frame is None:
         return {"status": "success"}
-    if model:
-        await exchange.write(line({"status": "success"}), last=True)
+    await exchange.write(line({"status": "success"}), last=True)
     return None
 
 
