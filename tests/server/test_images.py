@@ -69,6 +69,11 @@ def test_a_picture_is_reused_and_another_of_its_size_is_not(eyes, folder, model)
     assert forked == pytest.approx(alone, abs=0.02)
     warm, follow_up = look(eyes, model, later)
     assert cached(follow_up) >= usage["prompt_tokens"] - 2
+    saved_again = saved(word("a", size=(168, 112)), "WEBP", lossless=True)
+    assert (
+        cached(look(eyes, model, user(parts(saved_again, "What is in this picture, please?")))[1])
+        > 24
+    )
     other, fresh = look(
         eyes, model, user(parts(word("b", "red", (168, 112)), "What is in this picture, please?"))
     )

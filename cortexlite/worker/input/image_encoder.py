@@ -30,6 +30,7 @@ class ImageTokens(NamedTuple):
 class _Layout(NamedTuple):
     size: tuple[int, int]  # that the image is scaled to
     parts: list[list[int] | Extent]  # runs of text tokens, and the slices between them
+    name: str  # a digest of its pixels, since another release may decode a file differently
 
 
 class ImageEncoder:
@@ -76,26 +77,28 @@ class ImageEncoder:
             layout = self._layouts.get(digest)
         if layout is None:
             bitmap = decode(image, file)
-            layout = self._lay_out(bitmap.size)
-            pixels = bitmap.resize(layout.size).tobytes()
+            size, parts = self._lay_out(bitmap.size)
+            pixels = bitmap.resize(size).tobytes()
+            layout = _Layout(size, parts, f"{size}{hashlib.sha256(pixels).hexdigest()}")
             with self._lock:
                 self._layouts[digest], self._pixels[digest] = layout, pixels
         for index, part in enumerate(layout.parts):
             if isinstance(part, Extent):
                 rows = partial(self._encode_slice, image, digest, layout, index)
-                result.slices.append(Slice(len(result.tokens), *part, f"{digest}/{index}", rows))
+                name = f"{layout.name}/{index}"
+                result.slices.append(Slice(len(result.tokens), *part, name, rows))
                 result.tokens.extend([_PLACEHOLDER] * part.cells)
             else:
                 result.tokens.extend(part)
         return result
 
-    def _lay_out(self, size: tuple[int, int]) -> _Layout:
-        """The layout at this size, or at a smaller one if a slice would not fit in a batch."""
+    def _lay_out(self, size: tuple[int, int]) -> tuple[tuple[int, int], list[list[int] | Extent]]:
+        """This size, or a smaller one if a slice would not fit in a batch, with its parts."""
         while True:
             parts = self.projector.split(size).layout()
             largest = max(part.cells for part in parts if isinstance(part, Extent))
             if largest <= self.projector.largest_slice:
-                return _Layout(size, parts)
+                return size, parts
             if max(size) == 1:
                 raise InvalidInput(f"This model's images take {largest} cells at once: too many.")
             scale = min((self.projector.largest_slice / largest) ** 0.5, 0.97)
