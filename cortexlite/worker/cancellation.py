@@ -1,4 +1,4 @@
-"""Lets slow preparation notice that its job has been cancelled."""
+"""Lets slow preparation notice that its job has been cancelled, or must move to another lane."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

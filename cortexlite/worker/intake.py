@@ -3,6 +3,8 @@
 That covers all slow work which needs no llama.cpp context: templates, tokenizing, images, grammars.
 """
 
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,13 +20,21 @@ from cortexlite.ipc.jobs import (
     Order,
     Tokenize,
 )
+from cortexlite.worker.background import lower_priority
 from cortexlite.worker.cancellation import Cancelled, still_wanted
 from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner, Start, failure
 
 # Each kind of job has its own lane, so that a quick one never waits behind a slow one.
-_LANE_THREADS = {"small": 1, "large": 1, "grammar": 2, "images": 2}
+_LANE_THREADS = {"small": 1, "grammar": 2, "slow": 2, "images": 2}
+# A job's size does not tell its cost. One that takes longer than this in a quick lane, while other
+# jobs are there, starts again in the slow lane.
+_QUICK_LANES = ("small", "grammar")
+_QUICK_SECONDS = 0.1
+# The step loop gives up the GIL at each native call, and waits this long to get it back from a
+# busy lane. Python's default is 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
 class Intake:
@@ -40,7 +50,11 @@ class Intake:
         self._pipe = pipe
         self._runner = runner
         self._prompt_builder = prompt_builder
-        self._lanes = {lane: ThreadPoolExecutor(count) for lane, count in _LANE_THREADS.items()}
+        self._lanes = {
+            lane: ThreadPoolExecutor(count, initializer=None if lane == "small" else lower_priority)
+            for lane, count in _LANE_THREADS.items()
+        }
+        sys.setswitchinterval(_SWITCH_SECONDS)
         # A lane's queue holds only ids, so that a cancelled job's text is freed at once.
         self._queued: dict[int, tuple[Job, ModelSettings]] = {}
         self._inbox = inbox
@@ -54,16 +68,26 @@ class Intake:
             self._inbox.put(partial(self._runner.cancel, order.id))
         else:
             self._live.add(order.id)
-            self._queued[order.id] = (order.job, order.settings)
-            self._lanes[_lane(order.job, size)].submit(self._prepare_queued, order.id)
+            self._enqueue(_lane(order.job, size), order.id, order.job, order.settings)
 
-    def _prepare_queued(self, job_id: int) -> None:
-        still_wanted.set(lambda: job_id in self._live)
+    def _enqueue(self, lane: str, job_id: int, job: Job, settings: ModelSettings) -> None:
+        self._queued[job_id] = (job, settings)
+        self._lanes[lane].submit(self._prepare_queued, lane, job_id)
+
+    def _prepare_queued(self, lane: str, job_id: int) -> None:
+        quick_until = time.thread_time() + _QUICK_SECONDS
+
+        def holds_up_others() -> bool:
+            return lane in _QUICK_LANES and len(self._live) > 1 and time.thread_time() > quick_until
+
+        still_wanted.set(lambda: job_id in self._live and not holds_up_others())
+        if not (queued := self._queued.pop(job_id, None)):
+            return
         try:
-            if queued := self._queued.pop(job_id, None):
-                self._prepare(job_id, *queued)
+            self._prepare(job_id, *queued)
         except Cancelled:
-            pass
+            if job_id in self._live:
+                self._enqueue("slow", job_id, *queued)
         except Exception as error:
             self._end(job_id, failure(error))
 
@@ -92,5 +116,5 @@ def _lane(job: Job, size: int) -> str:
     if isinstance(prompt, Chat) and prompt.images:
         return "images"
     if size > limits.SMALL_BYTES:
-        return "large"
+        return "slow"
     return "grammar" if isinstance(job, Generate) and job.has_grammar else "small"

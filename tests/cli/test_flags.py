@@ -19,8 +19,8 @@ def cached_tokens(server, seed):
 @pytest.mark.parametrize(
     ("flags", "cells", "reused"),
     [
-        (["--cache-memory=0"], 512, 0),
-        (["--cache-memory=10MB"], 512, 399),
+        (["--cache-memory=0"], 768, 0),
+        (["--cache-memory=10MB"], 768, 399),
         (["--cache-memory=0", "--kv-cells=1024"], 1024, 399),
     ],
 )

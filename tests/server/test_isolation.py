@@ -4,7 +4,6 @@ Nothing here is timed: the slow thing is held still, or is still running when th
 """
 
 import hashlib
-import json
 import os
 import shutil
 import socket
@@ -18,21 +17,9 @@ from filelock import FileLock
 
 from cortexlite.ipc import limits
 from tests.kit import tiny
-from tests.kit.server import CHAT, Running, eventually, gone, held_in, user, with_limits
+from tests.kit.server import CHAT, Running, begin, eventually, gone, held_in, user, with_limits
 
 LONG = {"model": "llama", "prompt": "a", "max_tokens": 4000, "ignore_eos": True}
-
-
-def begin(server, path, body, cut=0):
-    """Send a request, but for its last bytes, on a connection that reads nothing."""
-    data = json.dumps(body).encode()
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.connect(server.address)
-    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
-    with suppress(ConnectionError):
-        connection.sendall(head.encode() + data[: len(data) - cut])
-    return connection
 
 
 def requests(server, model="llama"):
@@ -92,6 +79,30 @@ def test_a_small_request_passes_a_large_one_whose_work_ends_with_its_client(serv
     before = worker.cpu_times().user
     eventually(lambda: worker.cpu_percent(0.3) < 5)
     assert worker.cpu_times().user - before < 1
+
+
+@pytest.mark.parametrize("tools", [[], [{"type": "function", "function": {"name": "f"}}]])
+def test_a_small_chat_passes_others_that_are_as_small_but_slow_to_render(lab, says, tools):
+    endless = "{% for _ in messages %}{% for _ in messages %}{% for _ in messages %}"
+    template = endless + "{% endfor %}" * 3 + tiny.TEMPLATE
+    model = says("Hi", metadata={"tokenizer.chat_template": template})
+    body = {"model": model, "messages": user("a"), "tools": tools, "max_tokens": 1}
+    slow = body | {"messages": [{"role": "assistant", "content": "b"}, *user("a")] * 1000}
+    lab.ask("chat/completions", **body)
+    with begin(lab, "/v1/chat/completions", slow), begin(lab, "/v1/chat/completions", slow):
+        eventually(lambda: requests(lab, model) == 2)
+        lab.ask("chat/completions", **body)
+        eventually(lambda: requests(lab, model) == 2, seconds=1)  # neither has reached its limit
+
+
+def test_a_small_request_runs_beside_one_that_fills_the_context(starters):
+    with (
+        Running(CHAT, "--context=4096") as server,
+        begin(server, "/v1/completions", {"model": CHAT, "prompt": [1000] * 4090}),
+    ):
+        eventually(lambda: server.metric("sequences_running", CHAT))
+        server.ask("completions", model=CHAT, prompt=[2000] * 100, max_tokens=8)
+        assert server.metric("sequences_running", CHAT) == 1
 
 
 def test_a_finished_stream_that_is_not_read_lets_its_model_go(tiny_folder):

@@ -4,7 +4,8 @@ Each step of the engine asks three things, in this order:
 
 1. `admit`: preempted sequences start first, then one sequence of each job in turn. Each starts
    from its longest prefix in the cache.
-2. `plan_prefill`: chunked prefill. A budget of prompt tokens goes to those who have waited longest.
+2. `plan_prefill`: chunked prefill. A budget of prompt tokens goes to those who have waited longest,
+   but a long prompt gives way to a short request.
 3. `plan_decode`: every decoding sequence gets its next token. When the KV cache is full, idle
    prefixes are evicted, and then the youngest sequences are preempted, to be recomputed later.
 
@@ -12,7 +13,7 @@ Nothing here calls a model, so tests need none.
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -31,6 +32,11 @@ _MOST_OVERTAKES = 16  # sequences that may start ahead of one that waits for cel
 # These are kept for jobs that have nothing running.
 _RESERVE_ONE_SLOT_IN = 8
 _RESERVE_ONE_CELL_IN = 16
+# Beside a short request, a long prompt gets a chunk in only one step of this many. Both are
+# counted in the tokens that did not come from the cache.
+_LONG_PROMPT_EVERY = 32
+_LONG_PROMPT_TOKENS = 1024
+_SHORT_REQUEST_TOKENS = 256
 
 
 class _Leader(NamedTuple):
@@ -58,6 +64,7 @@ class Scheduler:
         self._leaders: WeakKeyDictionary[Sequence, _Leader] = WeakKeyDictionary()  # by follower
         self._most_running = cache.policy.slots
         self._overtakes = 0
+        self._steps_beside_short = 0
         self._ticks = count(1)
 
     @property
@@ -132,6 +139,14 @@ class Scheduler:
         while not self.cache.make_room(self._uncomputed()):
             self.preempt_youngest()
         return [s for s in self.having(SequenceStatus.DECODING) if s.adapter == self.adapter]
+
+    def count_step(self) -> None:
+        """Note whether long prompts give way in this step."""
+        sizes = Counter[int]()
+        for sequence in self.running:
+            sizes[sequence.job] += len(sequence) - sequence.cached_tokens
+        has_short = any(size <= _SHORT_REQUEST_TOKENS for size in sizes.values())
+        self._steps_beside_short = self._steps_beside_short + 1 if has_short else 0
 
     def next_adapter(self) -> None:
         """Give the coming steps to the adapter that has waited longest for them."""
@@ -295,6 +310,8 @@ class Scheduler:
     def _prefill_order(self) -> list[Sequence]:
         """Jobs take turns, and so do the sequences of one job."""
         ready = [s for s in self.having(SequenceStatus.PREFILLING) if s.adapter == self.adapter]
+        if self._steps_beside_short % _LONG_PROMPT_EVERY:
+            ready = [sequence for sequence in ready if not _is_long(sequence)]
         if not ready or not self.cache.make_room(self._uncomputed()):
             return []  # if there is no room, plan_decode will preempt someone
         job_ticks: dict[int, int] = {}
@@ -331,3 +348,7 @@ class Scheduler:
             if length - planned[-1] >= max(_WORTH_SHARING, cache.min_saved_tokens):
                 planned.append(length)
         return set(planned[1:])
+
+
+def _is_long(sequence: Sequence) -> bool:
+    return sequence.prefill_end - sequence.cached_tokens > _LONG_PROMPT_TOKENS

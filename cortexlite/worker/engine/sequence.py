@@ -135,6 +135,10 @@ class Sequence:
         return self.sampling.max_tokens - len(self.output)
 
     @property
+    def cached_tokens(self) -> int:
+        return self.admission.cached_tokens if self.admission else 0
+
+    @property
     def reusable(self) -> int:
         """How many tokens may come from the cache. It holds no logits, so none still to score."""
         return len(self.scoring.scores) if self.scoring else self.prefill_end
@@ -170,7 +174,7 @@ class Sequence:
         if self.scoring:
             self.reader.scored(self.scoring.scores)
             self.scoring = None
-        self.reader.started(self.admission.cached_tokens, time.perf_counter() - self.admission.time)
+        self.reader.started(self.cached_tokens, time.perf_counter() - self.admission.time)
         if self.sampling.max_tokens == 0:
             self._finish("length")
         else:

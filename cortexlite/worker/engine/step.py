@@ -83,6 +83,7 @@ class Engine:
         self._scheduler.admit()
         if not self._context.skips_idle_cells:
             self._cache.cap_idle(_MOST_IDLE_CELLS)
+        self._scheduler.count_step()
         self._choose_adapter()
         budget = self._prefill_budget()
         while chunks := self._scheduler.plan_prefill(budget):

@@ -29,6 +29,13 @@ _WIDTH_TAKERS = frozenset(
 )
 
 
+class _RenderBudget(threading.local):
+    """Each thread has its own, so that renders run side by side."""
+
+    seconds = deadline = 0.0
+    written = 0
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """Holds one template, with the names and settings that transformers gives to templates."""
 
@@ -42,9 +49,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             undefined=_Blank,
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
-        self._lock = threading.Lock()
-        self._seconds = self._deadline = 0.0
-        self._written = 0
+        self._budget = _RenderBudget()
         self.globals.pop("lipsum")
         self.globals.update(
             raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
@@ -62,13 +67,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._template = self.from_string(tree.set_environment(self))
 
     def render(self, variables: dict[str, Any]) -> str:
-        with self._lock:
-            # The limit grows with the chat, since some templates scan all messages for each one.
-            more = limits.TEMPLATE_SECONDS_EACH * len(variables["messages"])
-            self._seconds = min(limits.TEMPLATE_SECONDS + more, limits.TEMPLATE_SECONDS_MOST)
-            self._deadline = time.thread_time() + self._seconds
-            self._written = 0
-            return self._template.render(variables)
+        # The limit grows with the chat, since some templates scan all messages for each one.
+        more = limits.TEMPLATE_SECONDS_EACH * len(variables["messages"])
+        self._budget.seconds = min(limits.TEMPLATE_SECONDS + more, limits.TEMPLATE_SECONDS_MOST)
+        self._budget.deadline = time.thread_time() + self._budget.seconds
+        self._budget.written = 0
+        return self._template.render(variables)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Reading dicts and namespaces is most of a template's work, and needs no slow checks.
@@ -101,8 +105,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(value, str | list | tuple):
             _check_size(len(value))
             if written:
-                self._written += len(value)
-                _check_size(self._written // 2)  # a macro's text is written twice
+                self._budget.written += len(value)
+                _check_size(self._budget.written // 2)  # a macro's text is written twice
         return value
 
     def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
@@ -112,9 +116,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _check_time(self) -> None:
         check_cancelled()
-        if time.thread_time() > self._deadline:
+        if time.thread_time() > self._budget.deadline:
             raise InvalidInput(
-                f"The chat template ran for more than {self._seconds:.1f} s.", "messages"
+                f"The chat template ran for more than {self._budget.seconds:.1f} s.", "messages"
             )
 
 

@@ -31,6 +31,7 @@ _SMALLEST_FOR_GPU = 4096  # nor below this to fit the GPU: layers go to the CPU 
 _WORTH_LARGER_BATCHES = 2**26  # bytes of weights in host memory
 _BORROWED_FOR_BATCHES = 2**28  # from each card's reserve, so that larger batches cost no weights
 _FEWEST_OUTPUTS = 8
+_SPARE_CELLS = 256  # so that a small request runs beside one that fills the context
 _PROCESS_BYTES = 70 * 10**6  # the worker itself
 
 
@@ -198,7 +199,8 @@ class Fit:
     # Slots.
 
     def _shape(self, context: int, slots: int) -> ContextShape:
-        return ContextShape(max(context, self._load.cells), slots)
+        spare = _SPARE_CELLS if self._generates and not self._load.cells else 0
+        return ContextShape(max(context + spare, self._load.cells), slots)
 
     def _extra_slots(self, shape: ContextShape) -> Counter[int]:
         """What the slots after the first add to each layer's cache: their states or windows."""

@@ -295,6 +295,24 @@ def test_a_stream_advances_in_every_step_while_a_long_prompt_is_read():
         assert memory.decoded - before[1] < 50
 
 
+@pytest.mark.parametrize("adapter", [None, 1])
+def test_a_long_prompt_gives_way_to_short_requests_but_never_stops(adapter):
+    memory, engine = start(4000, CachePolicy(8), chunk=128)
+    engine.add(long := job(0, [Random(0).choices(range(4), k=2000)], 1, 1, adapter=adapter))
+    engine.step()
+    beside = []
+    for number in range(1, 500):
+        before = len(memory.slots[0])
+        engine.add(small := job(number, [[3, number % 4]], 1, 10))
+        while small[0].status is not FINISHED:
+            engine.step()
+        if long[0].status is FINISHED:
+            break
+        beside.append(len(memory.slots[0]) - before)
+    assert long[0].status is FINISHED
+    assert max(beside) <= 128
+
+
 def test_a_prompt_that_is_preempted_while_being_scored_gets_each_score_once():
     _, engine = start(400, CachePolicy(8))
     engine.add(job(0, [[1]], 4, 390))

@@ -98,7 +98,7 @@ def test_a_folder_that_cannot_be_made_is_named(llama):
 
 def test_a_restored_prefix_gives_the_same_reply_to_the_last_bit(starters, tmp_path):
     prompts = [Random(seed).choices(range(1000, 9000), k=400) for seed in range(3)]
-    options = (CHAT, "--context=1024", "--cache-dir", tmp_path)
+    options = (CHAT, "--context=1024", "--kv-cells=1024", "--cache-dir", tmp_path)
 
     def ask(server, prompt):
         body = {"model": CHAT, "prompt": prompt, "seed": 1, "logprobs": 1, "max_tokens": 4}

@@ -25,7 +25,7 @@ def plain(tiny_folder):
 
 @pytest.fixture(scope="module")
 def cramped(tiny_folder):
-    with Running("--models-dir", tiny_folder, "--context=256") as server:
+    with Running("--models-dir", tiny_folder, "--context=256", "--kv-cells=256") as server:
         yield server
 
 
@@ -93,7 +93,7 @@ def test_a_new_task_an_edit_and_dropped_reasoning_all_keep_the_system_prompt(lab
 
 
 def test_an_evicted_prefix_comes_back_from_memory_and_from_disk(tiny_folder, tmp_path, model):
-    path, options = tiny_folder / f"{model}.gguf", ("--context=1024", "--threads=1")
+    path, options = tiny_folder / f"{model}.gguf", ("--context=1024", "--kv-cells=1024")
     first, second = letters(10, 700), letters(11, 700)
     with Running(path, *options, "--cache-dir", tmp_path / "cache") as server:
         cold = generate(server, model, first)
