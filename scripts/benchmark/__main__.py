@@ -142,6 +142,14 @@ def streams(
     offload.streams(peer, count or [1, 8, 32], tokens, rounds, real=real)
 
 
+@app.command()
+def neighbours(only: Annotated[str, typer.Option(help="Only the rows that have this text.")] = ""):
+    """Print how much longer a small chat takes beside the heaviest request of each kind."""
+    import neighbours
+
+    neighbours.report(only)
+
+
 def replies(target):
     try:
         return bool(target.chat("Hello", max_tokens=1))
