@@ -1,8 +1,10 @@
 """Merges the catalog's files. A bad entry is left out, or keeps the table that it last had."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -142,6 +144,8 @@ def _entry(path: Path, name: str, table: Table, earlier: CatalogEntry | None) ->
         raise InvalidInput(
             f"{path}: {where} shares its base's worker, so set '{min(entry.loading)}' on the base."
         )
+    if entry.template and (mistake := _jinja_mistake(entry.template)):
+        raise InvalidInput(f"{path}: {where}'s template is not valid Jinja: {mistake}")
     if entry.tiktoken:
         import tiktoken
 
@@ -151,6 +155,21 @@ def _entry(path: Path, name: str, table: Table, earlier: CatalogEntry | None) ->
                 f"encodings are: {', '.join(known)}."
             )
     return entry
+
+
+@lru_cache(maxsize=256)
+def _jinja_mistake(template: str) -> str | None:
+    import jinja2
+
+    # The worker's renderer also knows transformers' {% generation %}, which only marks text.
+    plain = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", template)
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"], autoescape=False).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        return f"{error.message} (at its line {error.lineno})."
+    except RecursionError:
+        return "it is nested too deeply."
+    return None
 
 
 def _check_keys(path: Path, name: str, table: Table) -> None:

@@ -85,8 +85,7 @@ class Library:
 
     def pull(self, given: str, report: Report) -> Model:
         """Install a catalog name or a repo. `given` is never taken as a path."""
-        self.check_entry(given)
-        return self.resolver(report).resolve(given)
+        return self._resolve(given, self.resolver(report))
 
     def locate(self, given: str) -> Model:
         """An installed model by its name or its path."""
@@ -108,8 +107,7 @@ class Library:
         if self.is_path(given):
             models = resolver.inventory.at_path(_path(given))
         else:
-            self.check_entry(given)
-            models = [resolver.resolve(given)]
+            models = [self._resolve(given, resolver)]
         if name:
             return [
                 resolver.inventory.prepared(
@@ -159,6 +157,13 @@ class Library:
             return True
         spelled_as_one = given.startswith((".", "~")) or os.path.isabs(given)  # noqa: PTH117
         return spelled_as_one or (given.lower().endswith(".gguf") and not HubReference.parse(given))
+
+    def _resolve(self, given: str, resolver: Resolver) -> Model:
+        try:
+            return resolver.resolve(given)
+        except NotFound:
+            self.check_entry(given)  # a bad entry's error also says where to put it right
+            raise
 
     def _save_is_overdue(self) -> bool:
         return self._save_deadline is not None and time.monotonic() >= self._save_deadline

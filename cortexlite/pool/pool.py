@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.devices import OUT_OF_MEMORY
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable, Unservable
+from cortexlite.ipc.errors import (
+    CortexliteError,
+    InvalidInput,
+    ModelFailure,
+    Overloaded,
+    Unavailable,
+    Unservable,
+)
 from cortexlite.ipc.jobs import Generate, Job
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
@@ -74,7 +81,7 @@ class Pool:
         hosts = {(model.host.name, model.files) for model in offered}
         for resident in self._residents:
             gone = (resident.model.name, resident.model.files) not in hosts
-            if resident.takes_requests and (gone or resident.outdated):
+            if resident.takes_requests and (gone or resident.outdated or resident.gained_sight):
                 log.warning("%s has been changed or removed, so it unloads", resident.model.name)
                 resident.drain(DrainReason.OUTDATED)
 
@@ -230,11 +237,15 @@ class Pool:
                     await earlier.gone.wait()
         try:
             ready = await self._load_smaller_until_it_fits(resident, load)
+        except InvalidInput as error:  # such as a device that this machine lacks
+            self._refused[model.name] = resident, error.message
+            raise
         except ModelFailure as error:
             if model.app == "Ollama" and not _ran_out_of_memory(error):
                 error.message += f" {OLLAMA_ONLY}"
-            if isinstance(error, Unservable):
+            if isinstance(error, Unservable) or _failed_an_assertion(error, resident):
                 self._refused[model.name] = resident, error.message
+                raise Unservable(error.message) from None
             raise
         self._refused.pop(model.name, None)
         assert resident.worker
@@ -331,6 +342,12 @@ def _ran_out_of_memory(error: CortexliteError) -> bool:
     """Some backends abort where others fail an allocation."""
     aborted = isinstance(error, WorkerCrash) and OUT_OF_MEMORY.search(error.message)
     return error.code == "out_of_memory" or bool(aborted)
+
+
+def _failed_an_assertion(error: CortexliteError, resident: Resident) -> bool:
+    """llama.cpp checks parts of a file by aborting. A dry run allocates nothing that could fail."""
+    measuring = resident.worker is not None and resident.wish is None
+    return measuring and isinstance(error, WorkerCrash) and "GGML_ASSERT" in error.message
 
 
 def _stopping() -> CortexliteError:

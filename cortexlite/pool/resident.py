@@ -57,6 +57,7 @@ class Resident:
         self._changed = asyncio.Event()
         self._files = [*model.files, *model.companions]
         self._identity = identity(*self._files)
+        self._sees = model.sees
         self._waiting_bytes = 0
 
     @property
@@ -103,6 +104,11 @@ class Resident:
             return identity(*self._files) != self._identity
         except ModelFailure:
             return True
+
+    @property
+    def gained_sight(self) -> bool:
+        """Whether a projector has been put in place since it was loaded without one."""
+        return not self._sees and self.model.sees
 
     @property
     def seconds_left(self) -> float:

@@ -86,6 +86,12 @@ def test_an_entry_without_a_source_amends_the_built_in_one(load):
     assert (entry.sampling.top_k, entry.sampling.top_p) == (5, 0.95)
 
 
+def test_no_real_template_is_taken_for_a_mistake(load, samples):
+    files = sorted(samples.glob("templates/*.jinja"))
+    entries = (f"[models.m{n}]\nsource = 'a/b'\ntemplate = '{f}'\n" for n, f in enumerate(files))
+    assert (len(files) > 70, load("".join(entries)).problems) == (True, [])
+
+
 def test_format_1_opens_whole():
     folder = ROOT / "tests/format-1"
     sampling = Sampling(

@@ -9,7 +9,7 @@ import pytest
 from tests.kit import tiny
 from tests.kit.checkpoints import checkpoint
 from tests.kit.images import parts, plain
-from tests.kit.server import Running, cortexlite, error_of, failure_line, user
+from tests.kit.server import Running, cortexlite, error_of, eventually, failure_line, user
 
 SOURCE = "source = 'good.gguf'\n"
 # By name: the entry, and what must be said of it.
@@ -31,6 +31,7 @@ BAD_ENTRIES = {
     "pool": ("source = 'loop'", "pool -> loop -> pool"),
     "child": ("source = 'unknown-key'", "unknown-key has a mistake"),
     "no-template": (SOURCE + "template = 'gone.jinja'", "gone.jinja cannot be read"),
+    "bad-template": (SOURCE + "template = '{% if %}'", "not valid Jinja"),
     "no-encoding": (SOURCE + "tiktoken = 'cl100'", "cl100k_base"),
     "nul": ('source = "a\\u0000.gguf"', "NUL"),
     "mistyped-name": ("source = 'godo'", "Did you mean 'good'"),
@@ -187,15 +188,17 @@ def test_a_folder_starts_without_the_files_that_llama_cpp_refuses(llama, tmp_pat
     (tmp_path / "junk.gguf").write_text("junk")
     (alien := tmp_path / "alien.gguf").write_bytes(llama.read_bytes().replace(b"llama", b"vicua"))
 
+    tiny.random_model(tmp_path / "aborts.gguf", words=[b"a"])  # it has the token "a" twice
+
     def problems():
         return {p["name"]: p["problem"] for p in server.http.get("/v1/library").json()["problems"]}
 
     with Running(tmp_path) as server:
         assert server.loaded() == {"llama"}
-        assert problems().keys() == {"junk", "alien"}
+        assert problems().keys() == {"junk", "alien", "aborts"}
         assert "architecture 'vicua'" in cortexlite("doctor", env=server.env).stdout
         shutil.copy(llama, alien)
-        assert problems().keys() == {"junk"}
+        assert problems().keys() == {"junk", "aborts"}
 
 
 def test_deleting_the_files_that_flags_name_costs_only_those(llama, tmp_path):
@@ -209,6 +212,23 @@ def test_deleting_the_files_that_flags_name_costs_only_those(llama, tmp_path):
         assert [card.id for card in server.openai.models.list()] == ["llama"]
         problems = server.http.get("/v1/library").json()["problems"]
         assert [problem["name"] for problem in problems] == ["llama", "tuned"]
+
+
+def test_following_the_advice_puts_a_served_model_right(hub, tmp_path):
+    model = tiny.seeing(tmp_path / "eyes")
+    (projector := model.with_name("mmproj-F32.gguf")).rename(away := tmp_path / "away")
+    entry = f"[models.m]\nsource = '{model}'\nprojector = '{projector}'\n"
+    (catalog := tmp_path / "models.toml").write_text(entry + "device = 'CUDA9'")
+    body = {"model": "m", "messages": user(parts(plain("red"), "?")), "max_tokens": 1}
+    env = hub.env | {"CORTEXLITE_DEVICE": ""}
+    with Running("--catalog", catalog, env=env) as server:
+        server.refused("chat/completions", **body)
+        assert "CUDA9" in server.http.get("/v1/library").json()["problems"][0]["problem"]
+        catalog.write_text(entry + "device = 'none'")
+        assert "cannot see" in server.refused("chat/completions", **body).message
+        away.rename(projector)
+        eventually(lambda: server.post("chat/completions", **body).is_success)
+        assert server.http.get("/v1/library").json()["problems"] == []
 
 
 def test_removing_an_added_model_that_the_catalog_amends_locks_nothing(hub, llama, tmp_path):
