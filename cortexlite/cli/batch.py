@@ -43,6 +43,8 @@ def batch(
         if results.count:
             say(f"{results.count} of {source.count} requests were done before.")
         library, wanted = Library(catalog, models_dir), source.models()
+        for problem in library.catalog.unread.values():
+            say(problem)
         flags = list(load.typed().values())
         if wanted and (flags or catalog or models_dir or not _serves(remote, library, wanted)):
             found = _install(library, wanted)

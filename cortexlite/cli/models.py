@@ -142,6 +142,8 @@ def show(
         facts = _details(found, plan.options(), remote)
         if problems := by_name(in_models(library.catalog, [found])):
             facts["problem"] = " ".join(problems.values())
+    for problem in library.catalog.unread.values():
+        say(problem)
     rows = [
         (key.replace("_", " "), _plain(key, value))
         for key, value in facts.items()

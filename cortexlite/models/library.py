@@ -97,7 +97,10 @@ class Library:
         self.check_entry(given)
         with suppress(NotFound):  # a checkpoint in a --models-dir, with a weight type
             return resolver.resolve(given)
-        return find(given, resolver.installed, self.catalog)
+        try:
+            return find(given, resolver.installed, self.catalog)
+        except NotFound as error:
+            raise self._with_unread_files(error) from None
 
     def obtain(self, argument: str, resolver: Resolver) -> list[Model]:
         """The models that a command line's `[NAME=]MODEL` means."""
@@ -161,9 +164,14 @@ class Library:
     def _resolve(self, given: str, resolver: Resolver) -> Model:
         try:
             return resolver.resolve(given)
-        except NotFound:
+        except NotFound as error:
             self.check_entry(given)  # a bad entry's error also says where to put it right
-            raise
+            raise self._with_unread_files(error) from None
+
+    def _with_unread_files(self, error: NotFound) -> NotFound:
+        """The name that was not found may be in one of them."""
+        error.message = " ".join([error.message, *self.catalog.unread.values()])
+        return error
 
     def _save_is_overdue(self) -> bool:
         return self._save_deadline is not None and time.monotonic() >= self._save_deadline

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cortexlite.cli.chat import saved_chats
@@ -134,6 +135,19 @@ def test_clean_spares_what_is_being_written_and_what_was_not_named(hub, tmp_path
     assert "Did you mean 'chats/a'" in failure_line(cortexlite("clean", "chats/aa", env=hub.env))
     cortexlite("clean", "chats/a", env=hub.env)
     assert os.listdir(home / "chats") == ["b.json"]  # noqa: PTH208
+
+
+def test_a_lock_holds_although_its_file_goes_after_each_use(tmp_path):
+    (counter := tmp_path / "counter").write_text("0")
+
+    def count(_):
+        for _ in range(100):
+            with writing(counter):
+                counter.write_text(str(int(counter.read_text()) + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, range(4)))
+    assert (counter.read_text(), list(tmp_path.iterdir())) == ("400", [counter])
 
 
 def test_rm_frees_the_conversion_of_a_folder_that_is_gone(hub, tmp_path):

@@ -245,3 +245,5 @@ def test_a_file_that_is_bad_as_a_whole_costs_only_its_own_entries(hub, llama, tm
     good, bad = json.loads(cortexlite("list", "--json", env=hub.env).stdout)
     assert (good["name"], bad["name"]) == ("llama", "models.toml")
     assert "Save it as UTF-8" in bad["problem"]
+    for command in ("show", "serve"):
+        assert "Save it as UTF-8" in failure_line(cortexlite(command, "a", "--port=0", env=hub.env))
