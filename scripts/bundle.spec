@@ -53,7 +53,7 @@ analysis = Analysis(
     datas=[
         (str(ROOT / "models.toml"), "cortexlite"),
         (str(PACKAGE / "server/web"), "cortexlite/server/web"),
-        (str(PACKAGE / "server/reference.toml"), "cortexlite/server"),
+        (str(PACKAGE / "server/*.toml"), "cortexlite/server"),
         *copy_metadata("cortexlite", recursive=True),
     ],
     hiddenimports=[

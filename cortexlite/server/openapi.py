@@ -29,15 +29,29 @@ def describe_api() -> dict[str, Any]:
         kind: {"application/json": {"schema": schema}}
         for kind, schema in zip(kinds, schemas, strict=True)
     }
-    notes = tomllib.loads((files("cortexlite.server") / "reference.toml").read_text("utf-8"))
+    notes, examples = _read("reference.toml"), _read("examples.toml")
     for component in components.values():
         component.pop("description", None)  # docstrings are for maintainers
+    for name, refused in notes["refused"].items():
+        for field in refused:
+            components[name]["properties"][field] = {"description": REFUSED}
     # Ollama's requests nest their sampling fields in Options.
     for name in {route.body.__name__ for route in ROUTES if route.body} | {"Options"}:
         _explain(components[name], notes["fields"] | notes["types"].get(name, {}))
+    for route in reversed(ROUTES):  # where routes share a type, the first one's model is kept
+        if route.path in examples:
+            model = examples[route.path][0]["body"]["model"]
+            fields = components[route.body.__name__]["properties"]
+            for name in fields.keys() & {"model", "name"}:
+                fields[name]["examples"] = [model]
     paths: dict[str, dict[str, Any]] = {}
     for route in ROUTES:
         operation = _operation(route, content_of, notes["streams"].get(route.path))
+        if route.path in examples:
+            body = operation["requestBody"]["content"]["application/json"]
+            operation["requestBody"]["content"] = {
+                "application/json": body | {"examples": _examples(examples[route.path])}
+            }
         paths.setdefault(route.path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
@@ -45,6 +59,21 @@ def describe_api() -> dict[str, Any]:
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": _SECURITY_SCHEMES},
         "security": [{"key": []}, {"header": []}, {}],  # {} is for a server without a key
+    }
+
+
+def _read(name: str) -> dict[str, Any]:
+    return tomllib.loads((files("cortexlite.server") / name).read_text("utf-8"))
+
+
+def _examples(given: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        f"example-{number}": {
+            "summary": example["summary"],
+            "value": example["body"],
+            "x-capability": example.get("capability"),
+        }
+        for number, example in enumerate(given, 1)
     }
 
 

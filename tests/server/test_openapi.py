@@ -43,6 +43,7 @@ def test_no_generated_request_gets_a_5xx_or_kills_a_worker(target, route):
     @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in modes), st.randoms())
     def check(case, random):
         if isinstance(case.body, dict) and not MANAGING.search(route.path):
+            case.body = dict(case.body)  # it may be one of the description's own examples
             case.body["model"] = next((MODELS[k] for k in MODELS if k in route.path), "llama")
             case.body.pop("keep_alive", None)
             # Most bodies would be refused for one field or another before a worker saw them.
