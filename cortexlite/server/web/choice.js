@@ -1,14 +1,17 @@
 // One choice's card, filled in as its chunks arrive.
 
-import { byId, element } from "./page.js";
+import { element } from "./page.js";
 
 const BANDS = [0.8, 0.5, 0.2, 0.05, 0];
 const ENDINGS = { length: "cut off", stop: "done" };
 const encoder = new TextEncoder();
 const percent = (logprob) => `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+// It floats beside the chosen token, so that showing it moves nothing.
+const odds = element("p", { id: "odds", role: "status", hidden: true });
 
 export class Choice {
   text = "";
+  hasOutput = false; // text or reasoning
   finish = null;
   chunks = []; // adding these again makes the same card
   #tokens = []; // those whose text has not all arrived
@@ -25,17 +28,20 @@ export class Choice {
     const footer = element("footer", {}, label, this.#reason);
     this.card = element("article", { className: "choice" }, this.#thinking, this.#body, footer);
     this.#body.onclick = ({ target }) => this.#choose(target.closest("span"));
-    this.#body.onfocus = () => this.#choose(this.#chosen ?? this.#body.firstElementChild);
+    this.#body.onkeyup = ({ key }) => key === "Tab" && this.#step(this.#body.firstElementChild);
     this.#body.onblur = () => this.#choose(null);
     this.#body.onkeydown = (event) => {
-      const next = { ArrowRight: this.#chosen?.nextElementSibling, ArrowLeft: this.#chosen?.previousElementSibling }[event.key];
-      if (next) this.#choose(next);
+      const side = { ArrowRight: "nextElementSibling", ArrowLeft: "previousElementSibling" }[event.key];
+      if (!side || event.altKey || event.metaKey) return;
+      event.preventDefault();
+      this.#step(this.#chosen ? (this.#chosen[side] ?? this.#chosen) : this.#body.firstElementChild);
     };
   }
 
   add(chunk) {
     const { delta, logprobs, finish_reason } = chunk;
     this.chunks.push(chunk);
+    if (delta.reasoning_content || delta.content) this.hasOutput = true;
     if (delta.reasoning_content) {
       this.#thinking.hidden = false;
       this.#thought.append(delta.reasoning_content);
@@ -60,16 +66,28 @@ export class Choice {
 
   #span({ token, logprob, top_logprobs }) {
     const band = BANDS.findIndex((floor) => Math.exp(logprob) >= floor);
-    const odds = (one) => `${JSON.stringify(one.token)} ${percent(one.logprob)}`;
-    const title = `${odds({ token, logprob })}\nLikeliest: ${top_logprobs.map(odds).join(", ")}`;
+    const line = (one) => `${JSON.stringify(one.token)} ${percent(one.logprob)}`;
+    const title = `${line({ token, logprob })}\nLikeliest: ${top_logprobs.map(line).join(", ")}`;
     this.#body.tabIndex = 0; // one tab stop for the whole reply; the arrow keys move between tokens
     return this.#body.appendChild(element("span", { className: `p${band}`, title }));
+  }
+
+  #step(span) {
+    span.scrollIntoView({ block: "nearest" });
+    this.#choose(span);
   }
 
   #choose(span) {
     this.#chosen?.classList.remove("chosen");
     this.#chosen = span;
     span?.classList.add("chosen");
-    Object.assign(byId("odds"), { hidden: !span, textContent: span?.title ?? "" });
+    if (odds.parentElement !== this.card) this.card.append(odds);
+    Object.assign(odds, { hidden: !span, textContent: span?.title ?? "" });
+    if (!span) return;
+    odds.style.left = "0"; // to measure it at its full width
+    const room = span.getBoundingClientRect().top - document.querySelector("header").getBoundingClientRect().bottom;
+    const fitsAbove = room > odds.offsetHeight;
+    odds.style.top = `${span.offsetTop + (fitsAbove ? -odds.offsetHeight : span.offsetHeight)}px`;
+    odds.style.left = `${Math.min(span.offsetLeft, this.card.clientWidth - odds.offsetWidth)}px`;
   }
 }

@@ -1,16 +1,23 @@
-// Images for the next message: picked, pasted or dropped.
+// Images for the next message: picked, pasted or dropped. Each is { name, url }.
 
+import { chosenModel } from "./models.js";
 import { byId, element, showingErrors } from "./page.js";
 
-export const thumbnail = (url) => element("img", { src: url, alt: "An attached image" });
+export const thumbnail = ({ name, url }) => element("img", { src: url, alt: name, title: name });
 export let attached = [];
 
-export function setAttached(urls) {
-  attached = urls;
-  const remove = (index) => () => setAttached(attached.toSpliced(index, 1));
-  const buttons = urls.map((url, index) => element("button", { ariaLabel: "Remove the image", title: "Remove", onclick: remove(index) }, thumbnail(url)));
-  byId("attached").replaceChildren(...buttons);
-  byId("attached").dispatchEvent(new Event("change", { bubbles: true }));
+export function setAttached(images) {
+  attached = images;
+  const button = (image, index) => {
+    const onclick = () => changeAttached(attached.toSpliced(index, 1));
+    return element("button", { ariaLabel: `Remove ${image.name}`, onclick }, thumbnail(image));
+  };
+  byId("attached").replaceChildren(...images.map(button));
+}
+
+function changeAttached(images) {
+  setAttached(images);
+  byId("attached").dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 const dataUrl = (file) =>
@@ -19,12 +26,26 @@ const dataUrl = (file) =>
     reader.readAsDataURL(file);
   });
 
+/** The file as an image, or null. Its type comes only from its name, so the browser tries it too. */
+async function imageIn(file) {
+  if (!byId("files").accept.split(",").includes(file.type)) return null;
+  try {
+    const url = await dataUrl(file);
+    await new Promise((onload, onerror) => element("img", { onload, onerror, src: url }));
+    return { name: file.name || "Image", url };
+  } catch {
+    return null;
+  }
+}
+
 async function attach(files) {
-  if (byId("attach").hidden) throw new Error("This model cannot see images. Choose one that is marked 'vision'.");
-  const other = files.find((file) => !byId("files").accept.split(",").includes(file.type));
-  if (other) throw new Error(`${other.name} is not a PNG, JPEG, WebP or GIF image.`);
-  const urls = await Promise.all(files.map(dataUrl));
-  setAttached([...attached, ...urls]);
+  const images = await Promise.all(files.map(imageIn));
+  const namesOf = (some) => some.map((file) => file.name).join(", ");
+  const [good, bad] = [images.filter(Boolean), files.filter((_, index) => !images[index])];
+  const refusals = bad.length ? [`Not attached: ${namesOf(bad)}. Choose a file that opens as a PNG, JPEG, WebP or GIF image.`] : [];
+  if (chosenModel()?.capabilities.includes("vision")) changeAttached([...attached, ...good]);
+  else if (good.length) refusals.push(`Not attached: ${namesOf(good)}. First choose a model that is marked 'vision'.`);
+  if (refusals.length) throw new Error(refusals.join(" "));
 }
 
 const attachFiles = (files, event) => files.length && showingErrors(() => attach([...files]))(event);

@@ -1,169 +1,228 @@
-// The conversation: builds a request from the form, and streams its choices side by side.
+// The conversation: sends its turns, saves it as it changes, and moves between chats.
 
-import { events, key, storage } from "./api.js";
-import { load, save } from "./database.js";
+import { key, session } from "./api.js";
+import { listChats, migrate, StoredChat } from "./chats.js";
+import { readForm, settings, settingsAreValid, writeForm } from "./form.js";
 import { attached, setAttached } from "./images.js";
-import { chosenModel, showModels, wantedModel, wantModel } from "./models.js";
-import { byId, showingErrors, start } from "./page.js";
+import { chosenModel, wantModel } from "./models.js";
+import { byId, clearProblem, copy, setOptions, setText, showingErrors, start } from "./page.js";
+import { poll, refresh } from "./poll.js";
+import "./pulls.js";
+import { checkImages, explain } from "./refusals.js";
+import { streamReply } from "./reply.js";
 import { asCurl, asPython } from "./snippets.js";
-import { Turn } from "./turn.js";
+import { request, Turn } from "./turn.js";
 
-const DOUBLE_CLICK_MS = 500;
-const FULL = "This chat has filled the model's context. Start a new chat to go on.";
-const [form, message, log] = ["settings", "message", "turns"].map(byId);
-const fields = [...form.elements].filter((field) => field.name);
-const local = storage("localStorage");
+const REFUSED = [400, 401, 403, 404, 413]; // sending the same again would not help
+const COPY = "This chat was changed in another tab, so here it goes on as a copy.";
+const [message, log, chatPicker] = ["message", "turns", "chats"].map(byId);
+let chat;
 let turns = [];
-let running = null;
-let sentAt = -Infinity;
+let running = null; // { controller, ended, replaced }, the last being the turn that a retry replaces
+let following = true; // whether the log keeps its end in view, as it does until the user scrolls up
+let followedTo = 0;
+let nextFollow = 0;
 
-function settings() {
-  const body = { model: byId("model").value };
-  for (const input of fields) if (input.type === "number" && input.value) body[input.name] = Number(input.value);
-  const stops = form.stop.value.split("\n").filter(Boolean);
-  if (stops.length) body.stop = stops.map((stop) => stop.replaceAll("\\n", "\n"));
-  if (form.colour.checked) Object.assign(body, { logprobs: true, top_logprobs: 3 });
-  return { ...body, system: form.system.value };
-}
+// Sending
 
-function request(earlier, turn) {
-  const { system, ...body } = turn.settings;
-  const opening = system ? [{ role: "system", content: system }] : [];
-  return { ...body, messages: [...opening, ...earlier.flatMap((other) => other.messages), turn.userMessage] };
-}
-
-const retry = showingErrors(() => {
-  if (running || !form.reportValidity()) return;
-  const { question, images, view } = turns.pop();
-  view.remove();
-  return ask(question, images);
-});
-
-function send() {
-  if (!(message.value.trim() || attached.length) || !form.reportValidity()) return;
+/** A new turn with the settings as they stand, or null if one of them is out of range. */
+function nextTurn(earlier, question, images) {
+  if (!settingsAreValid()) return null;
   if (!chosenModel()) throw new Error("There is no chat model yet. Pull one from the catalog.");
-  const [question, images] = [message.value, attached];
+  const turn = new Turn(question, images, settings(), retry);
+  checkImages(earlier, turn);
+  return turn;
+}
+
+const send = showingErrors(async () => {
+  if (!chosenModel()) await poll(); // it throws if the key or the server is what is missing
+  if (running || !(message.value.trim() || attached.length)) return;
+  const turn = nextTurn(turns, message.value, attached);
+  if (!turn) return;
   message.value = "";
   setAttached([]);
-  return ask(question, images);
-}
+  await run(turns, turn);
+});
 
-async function ask(question, images) {
-  const turn = new Turn(question, images, settings(), retry);
-  const body = { ...request(turns, turn), stream: true, stream_options: { include_usage: true } };
-  running = new AbortController();
-  sentAt = performance.now();
-  turns.push(turn);
-  log.append(turn.view);
-  turn.mark("waiting", chosenModel()?.loaded ? "Reading the prompt…" : "Loading the model…");
-  changed();
-  log.scrollTop = log.scrollHeight;
+const retry = showingErrors(async () => {
+  if (!chosenModel()) await poll();
+  const [earlier, last] = [turns.slice(0, -1), turns.at(-1)];
+  const turn = !running && nextTurn(earlier, last.question, last.images);
+  if (turn) await run(earlier, turn, last);
+});
+
+async function run(earlier, turn, replaced) {
+  const controller = new AbortController();
+  const { promise: ended, resolve } = Promise.withResolvers();
+  running = { controller, ended, replaced };
+  wantModel(turn.settings.model);
+  following = true;
   try {
-    await follow(turn, events("v1/chat/completions", body, running.signal));
-  } catch (error) {
-    if (error.name === "AbortError") turn.mark("stopped", "Stopped.");
-    else if (![400, 401, 404, 413].includes(error.status)) turn.mark("failed", error.message);
-    else {
-      // The request itself was refused, so give the message back to be edited.
-      turns = turns.filter((other) => other !== turn);
-      turn.view.remove();
-      message.value = [question, message.value].filter(Boolean).join("\n");
-      setAttached([...images, ...attached]);
-      throw error.code === "context_length_exceeded" && turns.length ? new Error(FULL) : error;
-    }
+    await ask(earlier, turn, replaced, controller.signal);
   } finally {
     running = null;
-    changed();
-  }
-  await showModels();
-}
-
-async function follow(turn, chunks) {
-  const [began, context] = [performance.now(), chosenModel()?.context_length];
-  let first;
-  for await (const { choices, usage } of chunks) {
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    for (const choice of choices.filter(({ delta }) => !delta.role)) {
-      first ??= performance.now();
-      turn.mark("writing");
-      turn.choices[choice.index].add(choice);
-    }
-    if (usage) {
-      const rate = (1000 * usage.completion_tokens) / Math.max(performance.now() - first, 1);
-      turn.speed.textContent = [
-        `${usage.completion_tokens} tokens at ${rate.toFixed(0)}/s`,
-        `first in ${(first - began).toFixed(0)} ms`,
-        `${usage.prompt_tokens_details.cached_tokens} of ${usage.prompt_tokens} prompt tokens cached`,
-      ].join(" · ");
-      const room = context - usage.prompt_tokens;
-      const cut = turn.choices.some((choice) => choice.finish === "length");
-      turn.mark("done", cut && !(turn.settings.max_tokens < room) && usage.completion_tokens >= room ? FULL : "");
-    }
-    if (atEnd) log.scrollTop = log.scrollHeight;
+    showTurns(turns);
+    save();
+    resolve();
+    refresh();
   }
 }
 
-function changed() {
-  byId("send").textContent = running ? "Stop" : "Send";
+async function ask(earlier, turn, replaced, signal) {
+  turn.mark("waiting");
+  showTurns([...earlier, turn]);
+  save();
+  try {
+    await streamReply(turn, request(earlier, turn), signal, followSoon);
+  } catch (error) {
+    const refused = REFUSED.includes(error.status);
+    if (refused) await refresh(); // for the context that the model was loaded with
+    const reason = await explain(error, earlier, turn).catch(() => error.message);
+    if (replaced && (refused || (replaced.hasOutput && !turn.hasOutput))) {
+      turns = [...earlier, replaced];
+    } else if (refused) {
+      // Give the message back to be edited.
+      turns = earlier;
+      message.value = [turn.question, message.value].filter(Boolean).join("\n");
+      setAttached([...turn.images, ...attached]);
+    } else {
+      return signal.aborted ? turn.mark("stopped", "Stopped.") : turn.mark("failed", reason);
+    }
+    if (!signal.aborted) throw Object.assign(error, { message: reason });
+  }
+}
+
+async function stop() {
+  running?.controller.abort();
+  await running?.ended;
+}
+
+function showTurns(shown) {
+  turns = shown;
+  const views = turns.map((turn) => turn.view);
+  for (const view of [...log.children]) if (!views.includes(view)) view.remove();
+  log.append(...views.filter((view) => !view.isConnected));
   for (const turn of turns) for (const { picker } of turn.choices) picker.disabled = turn !== turns.at(-1);
-  save("turns", turns.map((turn) => turn.record));
-  saveForm();
+  byId("send").textContent = running ? "Stop" : "Send";
+  follow();
 }
 
-/** In localStorage, which is written at once, so that the last keystroke before a reload is kept. */
-function saveForm() {
-  const values = fields.map((field) => [field.name, field.type === "checkbox" ? field.checked : field.value]);
-  local.form1 = JSON.stringify({ values, model: wantedModel(), draft: message.value });
-}
-
-async function restore() {
-  const { values = [], model, draft = "" } = JSON.parse(local.form1 ?? "{}");
-  for (const [name, value] of values) if (form[name]) form[name][typeof value === "boolean" ? "checked" : "value"] = value;
-  message.value ||= draft;
-  wantModel(model);
-  turns = ((await load("turns")) ?? []).map((record) => Turn.from(record, retry));
-  log.append(...turns.map((turn) => turn.view));
-  setAttached((await load("attached")) ?? []);
-  changed();
+function follow() {
+  if (!following) return;
   log.scrollTop = log.scrollHeight;
+  followedTo = log.scrollTop;
 }
 
-/** Copy the request that is running, or that Send would make, or else the last one. */
+/** Once a frame: scrolling lays the page out, which would cost more than a chunk's own work. */
+function followSoon() {
+  cancelAnimationFrame(nextFollow);
+  nextFollow = requestAnimationFrame(follow);
+}
+
+/** Copy the request that Send would make. With nothing to send, it asks the last question again. */
 const copyHandler = (format) => showingErrors(async () => {
-  if (!form.reportValidity()) return;
-  const body = !running && (message.value || attached.length || !turns.length)
-    ? request(turns, new Turn(message.value || "Hello", attached, settings()))
-    : request(turns.slice(0, -1), turns.at(-1));
-  const text = format(new URL("v1", location).href, body, Boolean(key()));
-  if (!navigator.clipboard) return prompt("Copy this:", text); // plain HTTP, off loopback
-  await navigator.clipboard.writeText(text);
+  if (!settingsAreValid()) return;
+  const body = message.value.trim() || attached.length || !turns.length
+    ? request(turns, new Turn(message.value || (attached.length ? "" : "Hello"), attached, settings()))
+    : request(turns.slice(0, -1), turns.at(-1), settings());
+  await copy(format(new URL("v1", location).href, body, Boolean(key())));
   byId("copied").textContent = "Copied";
   setTimeout(() => (byId("copied").textContent = ""), 1500);
 });
 
-await restore();
-byId("curl").onclick = copyHandler(asCurl);
-byId("python").onclick = copyHandler(asPython);
-byId("composer").onsubmit = showingErrors(() => {
-  if (!running) return send();
-  if (performance.now() - sentAt > DOUBLE_CLICK_MS) running.abort();
+// Keeping chats
+
+async function save(options) {
+  // Until a retry has written something, the reply that it replaces is the one to keep.
+  const kept = running?.replaced && !turns.at(-1).hasOutput ? turns.with(-1, running.replaced) : turns;
+  const saving = chat.save({ turns: kept.map((turn) => turn.record), attached, form: readForm() }, options);
+  showChats();
+  try {
+    await saving;
+    if (!options?.onlyForm) setText(byId("unsaved"), "");
+  } catch (error) {
+    const cause = error.name === "QuotaExceededError" ? "The browser's storage is full: delete an old chat." : error.message;
+    setText(byId("unsaved"), `This chat is not saved, and will be lost when the page closes. ${cause}`);
+  }
+}
+
+function showChats() {
+  const chats = listChats();
+  const listed = chats.some(([key]) => key === chat.key);
+  setOptions(chatPicker, listed ? chats : [[chat.key, turns.length ? "This chat" : "Untitled chat"], ...chats]);
+  chatPicker.value = session.chat = chat.key; // a reload opens this tab's own chat
+  byId("delete").disabled = !listed;
+  setText(byId("copy-notice"), chat.isCopy ? COPY : "");
+}
+
+function showChat(opened, content) {
+  chat = opened;
+  following = true;
+  writeForm(content.form);
+  setAttached(content.attached);
+  showTurns(content.turns.map((record) => Turn.from(record, retry)));
+  showChats();
+}
+
+chatPicker.onchange = showingErrors(async () => {
+  const opened = await StoredChat.open(chatPicker.value);
+  await stop();
+  showChat(...opened);
 });
-byId("clear").onclick = showingErrors(() => {
-  running?.abort();
-  turns = [];
-  log.replaceChildren();
-  changed();
+byId("new").onclick = showingErrors(async () => {
+  await stop();
+  if (turns.length) {
+    // The draft moves to the new chat, since a message that did not fit is a common reason for one.
+    const content = { turns: [], attached, form: readForm() };
+    if (message.value || attached.length) {
+      message.value = "";
+      setAttached([]);
+      save();
+    }
+    showChat(new StoredChat(), content);
+    if (message.value || attached.length) save();
+  }
   message.focus();
 });
+byId("delete").onclick = showingErrors(async () => {
+  if (!confirm(`Delete "${chatPicker.selectedOptions[0].text}"? This cannot be undone.`)) return;
+  await stop();
+  await chat.delete();
+  showChat(...(await StoredChat.open(null)));
+});
+
+// Starting
+
+const migrated = await migrate().catch((error) => {
+  setText(byId("unsaved"), `The chat from an earlier release is safe, but could not be opened. Reload to try again. ${error.message}`);
+});
+const [opened, content] = await StoredChat.open(migrated ?? session.chat);
+const typed = message.value; // while the page was loading
+showChat(opened, content);
+if (typed) {
+  message.value += typed;
+  save({ onlyForm: true });
+}
+
+byId("curl").onclick = copyHandler(asCurl);
+byId("python").onclick = copyHandler(asPython);
+byId("send").onclick = (event) => (running ? stop() : send(event));
 message.onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    if (!running) byId("composer").requestSubmit();
-  }
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
 };
-log.onchange = changed;
-byId("attached").onchange = () => save("attached", attached);
-for (const kind of ["input", "change"]) addEventListener(kind, saveForm);
-addEventListener("beforeunload", () => void (running && changed()));
-addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-start(showModels);
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && stop());
+addEventListener("input", ({ target }) => {
+  if (!target.closest("#model, #settings, #message, #attached, #turns")) return;
+  clearProblem(); // it was about the request as it stood
+  save({ onlyForm: !target.closest("#attached, #turns") });
+});
+addEventListener("storage", showChats);
+// A phone's browser may end a hidden page without another event.
+for (const kind of ["beforeunload", "visibilitychange"]) addEventListener(kind, () => void (running && save()));
+log.onscroll = () => {
+  if (log.scrollHeight - log.scrollTop - log.clientHeight < 20) following = true;
+  else if (log.scrollTop < followedTo) following = false;
+};
+log.addEventListener("load", follow, { capture: true }); // an image has taken its room
+new ResizeObserver(follow).observe(log);
+start(poll);

@@ -1,9 +1,14 @@
 // Draws the OpenAPI description as a list of routes with their fields.
 
-import { call } from "./api.js";
-import { byId, element, start } from "./page.js";
+import { call, key } from "./api.js";
+import { byId, copy, element, showingErrors, start } from "./page.js";
+import { curl } from "./snippets.js";
 
-const BOUNDS = { minimum: "≥", maximum: "≤", minItems: "at least", maxItems: "at most", maxLength: "length ≤" };
+const BOUNDS = {
+  minimum: "≥", exclusiveMinimum: ">", maximum: "≤", exclusiveMaximum: "<",
+  minItems: "length ≥", maxItems: "length ≤", minLength: "length ≥", maxLength: "length ≤",
+};
+
 
 function describe(schema, schemas) {
   const inner = (other) => describe(other, schemas);
@@ -16,7 +21,8 @@ function describe(schema, schemas) {
   if (schema.enum) return joined(schema.enum.map((value) => [element("code", {}, JSON.stringify(value))]));
   const bounds = Object.keys(BOUNDS).filter((key) => key in schema).map((key) => `${BOUNDS[key]} ${schema[key]}`);
   const kind = (schema.type ?? "any") + (bounds.length ? ` (${bounds.join(", ")})` : "");
-  return schema.items ? [`${kind} of `, ...inner(schema.items)] : [kind];
+  const content = schema.items || schema.additionalProperties;
+  return Object.keys(content || {}).length ? [`${kind} of [`, ...inner(content), "]"] : [kind];
 }
 
 function fields(schema, schemas) {
@@ -46,7 +52,25 @@ function lazyDetails(summary, content) {
   return details;
 }
 
-function route(method, path, { summary, parameters, requestBody, responses }, schemas) {
+/** A command to run. If its model is not served here, it names one that is and can do the same. */
+function example(method, path, { summary, value, "x-capability": capability }, models) {
+  const able = models.filter((model) => model.capabilities.includes(capability));
+  const served = able.find((model) => model.id === value?.model) ?? able.find((model) => model.loaded) ?? able[0];
+  const body = served ? { ...value, model: served.id } : value;
+  const command = curl(method.toUpperCase(), new URL(`.${path}`, location).href, body, Boolean(key()));
+  const button = element("button", {}, "Copy");
+  button.onclick = showingErrors(async () => {
+    await copy(command);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+  const needs = capability && !served ? ` No model for ${capability} is served yet: pull one first.` : "";
+  return element("figure", {}, element("figcaption", { className: "row" }, element("span", {}, summary + needs), button), element("pre", {}, command));
+}
+
+function route(method, path, { summary, parameters, requestBody, responses }, schemas, models) {
+  const given = Object.values(requestBody?.content["application/json"].examples ?? {});
+  const examples = method === "get" && !path.includes("{") ? [{ summary: "It takes no body." }] : given;
   const section = (title, body) => {
     const schema = body?.content["application/json"]?.schema;
     const named = schema?.$ref && schemas[schema.$ref.split("/").pop()];
@@ -54,7 +78,8 @@ function route(method, path, { summary, parameters, requestBody, responses }, sc
   };
   const heading = [element("b", {}, method.toUpperCase()), element("code", {}, path), element("small", {}, summary)];
   return lazyDetails(heading, () => [
-    ...parameters.map((given) => element("p", {}, element("code", {}, given.name), ` in the ${given.in}`)),
+    ...parameters.map((parameter) => element("p", {}, element("code", {}, parameter.name), ` in the ${parameter.in}`)),
+    ...examples.map((one) => example(method, path, one, models)),
     ...section("Request", requestBody),
     ...section("Reply", responses[200]),
     ...Object.values(responses[200].content)
@@ -66,8 +91,9 @@ function route(method, path, { summary, parameters, requestBody, responses }, sc
 
 start(async () => {
   const { paths, components } = await call("openapi.json");
+  const { data: models } = await call("v1/models").catch(() => ({ data: [] })); // they only improve the examples
   const routes = Object.entries(paths).flatMap(([path, methods]) =>
-    Object.entries(methods).map(([method, operation]) => route(method, path, operation, components.schemas)),
+    Object.entries(methods).map(([method, operation]) => route(method, path, operation, components.schemas, models)),
   );
   byId("routes").replaceChildren(...routes);
 });

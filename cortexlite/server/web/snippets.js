@@ -1,13 +1,15 @@
-// A chat request as a command or a program. The key is named, never copied.
+// A request as a command or a program. The key is named, never copied.
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-export function asCurl(base, body, keyed) {
+export const asCurl = (base, body, keyed) => curl("POST", `${base}/chat/completions`, body, keyed);
+
+export function curl(method, url, body, keyed) {
   return [
-    `curl ${quoted(`${base}/chat/completions`)}`,
-    "-H 'Content-Type: application/json'",
+    `curl ${method === "DELETE" ? "-X DELETE " : ""}${quoted(url)}`,
+    ...(body ? ["-H 'Content-Type: application/json'"] : []),
     ...(keyed ? ['-H "Authorization: Bearer $CORTEXLITE_API_KEY"'] : []),
-    `-d @- <<'JSON'\n${JSON.stringify(body)}\nJSON`, // an argument would be too short for an image
+    ...(body ? [`-d @- <<'JSON'\n${JSON.stringify(body)}\nJSON`] : []), // an argument would be too short for an image
   ].join(" \\\n  ");
 }
 

@@ -4,11 +4,19 @@ import { Choice } from "./choice.js";
 import { thumbnail } from "./images.js";
 import { element } from "./page.js";
 
+const LEFT_OUT = "This turn has no reply, so it is left out of what the model sees from here on.";
 let count = 0;
+
+/** The request that asks `turn` after the `earlier` ones. */
+export function request(earlier, turn, { system, ...body } = turn.settings) {
+  const opening = system ? [{ role: "system", content: system }] : [];
+  return { ...body, messages: [...opening, ...earlier.flatMap((other) => other.messages), turn.userMessage] };
+}
 
 export class Turn {
   speed = element("small", { className: "speed" });
   #note = element("span");
+  #leftOut = element("span");
   #retry = element("button", { hidden: true }, "Retry");
 
   /** `settings` is its request without the messages. */
@@ -20,11 +28,11 @@ export class Turn {
     this.#retry.onclick = onRetry;
     this.view = element(
       "section",
-      {},
+      { onchange: () => this.mark(this.state, this.#note.textContent) },
       element("div", { className: "images" }, ...images.map(thumbnail)),
       element("p", { className: "question" }, question),
       element("div", { className: "choices" }, ...this.choices.map((choice) => choice.card)),
-      element("p", { className: "row note" }, this.#note, this.#retry),
+      element("p", { className: "row note" }, this.#retry, element("span", {}, this.#note, " ", this.#leftOut)),
       this.speed,
     );
   }
@@ -47,19 +55,37 @@ export class Turn {
   }
 
   get userMessage() {
-    const parts = this.images.map((url) => ({ type: "image_url", image_url: { url } }));
+    const parts = this.images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
     return { role: "user", content: parts.length ? [...parts, { type: "text", text: this.question }] : this.question };
   }
 
-  /** Its messages in later requests. A turn that failed, or has no reply, is left out. */
+  /** The picked choice's text, however it ended. */
+  get reply() {
+    return this.choices.find((choice) => choice.picker.checked).text;
+  }
+
+  /** Many templates refuse two questions in a row, and an empty reply teaches a model to give more. */
+  get leftOut() {
+    return this.reply === "";
+  }
+
+  get hasOutput() {
+    return this.choices.some((choice) => choice.hasOutput);
+  }
+
+  /** Its messages in later requests. */
   get messages() {
-    const { text } = this.choices.find((choice) => choice.picker.checked);
-    return text && this.state !== "failed" ? [this.userMessage, { role: "assistant", content: text }] : [];
+    return this.leftOut ? [] : [this.userMessage, { role: "assistant", content: this.reply }];
   }
 
   mark(state, note = "") {
+    const ended = state !== "waiting" && state !== "writing";
     this.state = this.view.dataset.state = state;
     this.#note.textContent = note;
-    this.#retry.hidden = state !== "failed" && state !== "stopped";
+    this.#leftOut.textContent = ended && this.leftOut ? LEFT_OUT : "";
+    this.#retry.hidden = !ended || (state === "done" && !this.leftOut);
+    this.view.classList.toggle("left-out", ended && this.leftOut);
+    this.view.classList.toggle("silent", !this.hasOutput);
+    this.#retry.parentElement.hidden = !note && this.#retry.hidden;
   }
 }
