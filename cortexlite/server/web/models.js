@@ -45,12 +45,8 @@ function modelRow(model) {
   };
 }
 
-/** What the server knows to be wrong with a model, and why the last press failed, said once. */
-function problemOf(id) {
-  const known = problems.find(({ name }) => name === id)?.problem ?? "";
-  const failure = failures.get(id)?.message ?? "";
-  return known.includes(failure) ? known : `${failure} ${known}`;
-}
+const knownProblem = (id) => problems.find(({ name }) => name === id)?.problem;
+const problemOf = (id) => failures.get(id)?.message ?? knownProblem(id);
 
 async function loadOrUnload({ id, loaded, digest }) {
   failures.delete(id);
@@ -69,9 +65,10 @@ async function loadOrUnload({ id, loaded, digest }) {
 
 onPoll((state) => {
   ({ models, problems } = state);
-  for (const [id, { loaded, digest }] of failures) {
-    const now = modelNamed(id);
-    if (state.returned || now?.loaded !== loaded || now.digest !== digest) failures.delete(id);
+  for (const [id, { message, loaded, digest }] of failures) {
+    const changed = modelNamed(id)?.loaded !== loaded || modelNamed(id).digest !== digest;
+    // Once the server names the same failure, it is the server that knows when it is mended.
+    if (state.returned || changed || knownProblem(id)?.includes(message)) failures.delete(id);
   }
   drawPicker();
   drawModels();
