@@ -16,7 +16,8 @@ def lower_priority() -> None:
     """Of this thread, and of those that it starts. Only Linux gives each thread a niceness."""
     if sys.platform == "linux":
         with suppress(OSError):
-            os.nice(_NICENESS)
+            main_thread = os.getpriority(os.PRIO_PROCESS, os.getpid())
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), main_thread + _NICENESS)
 
 
 class Background:

@@ -8,7 +8,10 @@ still_wanted: ContextVar[Callable[[], bool]] = ContextVar("still_wanted", defaul
 
 
 class Cancelled(BaseException):
-    """It is not an Exception, so that no `except Exception` reports it as bad input."""
+    """The job was cancelled, or starts again in the slow lane.
+
+    It is not an Exception, so that no `except Exception` reports it as bad input.
+    """
 
 
 def check_cancelled() -> None:

@@ -33,8 +33,8 @@ _LANE_THREADS = {"small": 1, "grammar": 2, "slow": 2, "images": 2}
 _QUICK_LANES = ("small", "grammar")
 _QUICK_SECONDS = 0.1
 # The step loop gives up the GIL at each native call, and waits this long to get it back from a
-# busy lane. Python's default is 5 ms.
-_SWITCH_SECONDS = 0.0002
+# busy lane. Python's default is 5 ms. Windows waits whole milliseconds, and would spin for less.
+_SWITCH_SECONDS = 0.001 if sys.platform == "win32" else 0.0002
 
 
 class Intake:

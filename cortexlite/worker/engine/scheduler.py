@@ -4,8 +4,8 @@ Each step of the engine asks three things, in this order:
 
 1. `admit`: preempted sequences start first, then one sequence of each job in turn. Each starts
    from its longest prefix in the cache.
-2. `plan_prefill`: chunked prefill. A budget of prompt tokens goes to those who have waited longest,
-   but a long prompt gives way to a short request.
+2. `plan_prefill` and `plan_images`: chunked prefill. A budget of prompt tokens goes to those who
+   have waited longest, but a long prompt gives way to a short request.
 3. `plan_decode`: every decoding sequence gets its next token. When the KV cache is full, idle
    prefixes are evicted, and then the youngest sequences are preempted, to be recomputed later.
 
@@ -91,8 +91,10 @@ class Scheduler:
         while self._preempted:
             sequence = self._preempted[0]
             prefix = self._cached_prefix(sequence)
-            if not self._fits(sequence, prefix) or self._waits_for_disk(sequence, prefix):
+            if not self._fits(sequence, prefix):
                 return
+            if not self._open_saved_prefix(sequence, prefix):
+                break
             self._start(self._preempted.popleft(), prefix)
         turns = deque(self._waiting)
         passed_one = False
@@ -103,7 +105,7 @@ class Scheduler:
             sequence, prefix = candidate
             if not self._fits(sequence, prefix):
                 passed_one = True  # its job stays at the front of the line
-            elif not self._waits_for_disk(sequence, prefix):
+            elif self._open_saved_prefix(sequence, prefix):
                 self._start(sequence, prefix)
                 self._overtakes = self._overtakes + 1 if passed_one else 0
                 queue = self._waiting.pop(job)
@@ -140,13 +142,17 @@ class Scheduler:
             self.preempt_youngest()
         return [s for s in self.having(SequenceStatus.DECODING) if s.adapter == self.adapter]
 
-    def count_step(self) -> None:
-        """Note whether long prompts give way in this step."""
-        sizes = Counter[int]()
+    def look_for_short_requests(self) -> None:
+        """Once in each step, so that long prompts give way while one runs."""
+        sizes, with_images = Counter[int](), set()
         for sequence in self.running:
             sizes[sequence.job] += len(sequence) - sequence.cached_tokens
-        has_short = any(size <= _SHORT_REQUEST_TOKENS for size in sizes.values())
-        self._steps_beside_short = self._steps_beside_short + 1 if has_short else 0
+            if sequence.prompt.next_slice(self.computed(sequence)):
+                with_images.add(sequence.job)
+        if any(sizes[job] <= _SHORT_REQUEST_TOKENS for job in sizes.keys() - with_images):
+            self._steps_beside_short += 1
+        else:
+            self._steps_beside_short = 0
 
     def next_adapter(self) -> None:
         """Give the coming steps to the adapter that has waited longest for them."""
@@ -259,14 +265,14 @@ class Scheduler:
         room = self.cache.cells - self.cache.pinned() - self._promised()
         return room if len(sequence) <= room else 0
 
-    def _waits_for_disk(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Open the saved prefix that it should start from, if any. A file is read meanwhile."""
+    def _open_saved_prefix(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Open the one that it should start from, if any. False while that is still on disk."""
         if sequence.saved_prefix is None:
             keys, room = sequence.reusable_keys(), self._room_to_restore(sequence)
             if not (entry := self.cache.worth_restoring(keys, prefix.length, room)):
-                return False
+                return True
             sequence.saved_prefix = self.cache.checkpoint_store.open(entry)
-        return not (sequence.saved_prefix and sequence.saved_prefix.done())
+        return bool(sequence.saved_prefix and sequence.saved_prefix.done())
 
     def _next_of(self, job: int) -> tuple[Sequence, Prefix] | None:
         """A job's first waiting sequence that would gain nothing by waiting for a leader."""
@@ -311,13 +317,22 @@ class Scheduler:
         """Jobs take turns, and so do the sequences of one job."""
         ready = [s for s in self.having(SequenceStatus.PREFILLING) if s.adapter == self.adapter]
         if self._steps_beside_short % _LONG_PROMPT_EVERY:
-            ready = [sequence for sequence in ready if not _is_long(sequence)]
+            ready = [sequence for sequence in ready if not self._gives_way(sequence)]
         if not ready or not self.cache.make_room(self._uncomputed()):
             return []  # if there is no room, plan_decode will preempt someone
         job_ticks: dict[int, int] = {}
         for sequence, running in self.running.items():
             job_ticks[sequence.job] = max(job_ticks.get(sequence.job, 0), running.last_prefill)
         return sorted(ready, key=lambda s: (job_ticks[s.job], self.running[s].last_prefill))
+
+    def _gives_way(self, sequence: Sequence) -> bool:
+        """Whether its prompt is long, and no request waits to share just the start of it."""
+        is_long = sequence.prefill_end - sequence.cached_tokens > _LONG_PROMPT_TOKENS
+        start_ends = sequence.cached_tokens + _LONG_PROMPT_TOKENS
+        return is_long and not any(
+            leader.sequence is sequence and self.computed(sequence) < leader.length <= start_ends
+            for leader in self._leaders.values()
+        )
 
     def _plan_checkpoints(self, sequence: Sequence, slot: int, prefix: Prefix) -> set[int]:
         """Where a prefill saves its state, if the model cannot go back to a token without that."""
@@ -348,7 +363,3 @@ class Scheduler:
             if length - planned[-1] >= max(_WORTH_SHARING, cache.min_saved_tokens):
                 planned.append(length)
         return set(planned[1:])
-
-
-def _is_long(sequence: Sequence) -> bool:
-    return sequence.prefill_end - sequence.cached_tokens > _LONG_PROMPT_TOKENS

@@ -83,7 +83,7 @@ class Engine:
         self._scheduler.admit()
         if not self._context.skips_idle_cells:
             self._cache.cap_idle(_MOST_IDLE_CELLS)
-        self._scheduler.count_step()
+        self._scheduler.look_for_short_requests()
         self._choose_adapter()
         budget = self._prefill_budget()
         while chunks := self._scheduler.plan_prefill(budget):
@@ -157,19 +157,17 @@ class Engine:
                     self._decode_image(sequence, image_slice, rows)
                 return
 
-    def _decode_image(self, sequence: Sequence, whole: Slice, rows: ImageRows) -> None:
-        slot, start = (
-            self._scheduler.slot(sequence),
-            self._scheduler.computed(sequence) - whole.start,
-        )
-        # Without causal attention, each of a slice's rows sees all the others.
-        end = min(start + self._prefill_budget(), whole.cells) if rows.causal else whole.cells
-        self._context.decode_image(
-            slot, self._cache.position(slot, whole.start), rows.part(start, end)
-        )
+    def _decode_image(self, sequence: Sequence, image_slice: Slice, rows: ImageRows) -> None:
+        slot = self._scheduler.slot(sequence)
+        start = self._scheduler.computed(sequence) - image_slice.start
+        end = image_slice.cells
+        if rows.causal:  # otherwise each of a slice's rows must see all the others
+            end = min(start + self._prefill_budget(), end)
+        position = self._cache.position(slot, image_slice.start)
+        self._context.decode_image(slot, position, rows.part(start, end))
         self._batches += 1
         self._scheduler.prefilled(sequence, end - start)
-        if end == whole.cells:
+        if end == image_slice.cells:
             sequence.image_rows = None
         self._adapter_steps_left -= _PREFILL_STEPS
 

@@ -313,6 +313,17 @@ def test_a_long_prompt_gives_way_to_short_requests_but_never_stops(adapter):
     assert max(beside) <= 128
 
 
+def test_a_long_prompt_does_not_give_way_while_a_short_request_waits_for_its_start():
+    _, engine = start(4000, CachePolicy(8), chunk=128)
+    prompt = Random(0).choices(range(4), k=2000)
+    engine.add(job(0, [[3]], 1, 200))
+    engine.add(job(1, [prompt], 1, 1))
+    engine.add(follower := job(2, [[*prompt[:200], 3 - prompt[200], 0]], 1, 1))
+    for _ in range(6):
+        engine.step()
+    assert follower[0].status is FINISHED
+
+
 def test_a_prompt_that_is_preempted_while_being_scored_gets_each_score_once():
     _, engine = start(400, CachePolicy(8))
     engine.add(job(0, [[1]], 4, 390))
@@ -357,6 +368,23 @@ def test_others_are_served_while_a_prompt_is_read_from_disk(tmp_path, monkeypatc
     disk_answers.set()
     finish(engine, job(4, [[1]], 1, 1))
     assert (again[0].reader.cached_tokens, again[0].output) == (399, expected_reply(again[0]))
+
+
+def test_others_are_admitted_while_a_preempted_prompt_is_read_from_disk(tmp_path, monkeypatch):
+    disk_answers, read = threading.Event(), CacheFolder.read
+    monkeypatch.setattr(CacheFolder, "read", lambda *given: disk_answers.wait(20) and read(*given))
+    disk = CacheFolder(tmp_path, 10**6, "")
+    _, engine = start(700, CachePolicy(4), chunk=128, budget=0, disk=disk)
+    engine.add(older := job(0, [Random(1).choices(range(4), k=300)], 1, 300))
+    engine.add(younger := job(1, [Random(2).choices(range(4), k=300)], 1, 300))
+    while older[0].status is not FINISHED:
+        engine.step()
+    engine.add(small := job(2, [[1]], 1, 1))
+    engine.step()
+    assert (younger[0].status, small[0].status) == (PREEMPTED, FINISHED)
+    disk_answers.set()
+    finish(engine, job(3, [[1]], 1, 1))
+    assert younger[0].output == expected_reply(younger[0])
 
 
 def with_image(sequences, cells, encoded, causal=True):

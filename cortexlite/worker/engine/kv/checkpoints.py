@@ -95,8 +95,8 @@ class CheckpointStore:
             covered = self.usable_length(entry, old.keys)
             if covered + _NEGLIGIBLE >= len(old.keys):
                 self._entries.remove(old)
-                if self._disk and old.file:
-                    self._disk.delete(old.file)
+                if self._disk and (file := old.file):  # which a failed read may forget meanwhile
+                    self._disk.delete(file)
         self._entries = [*self._entries[1 - _MOST_ENTRIES :], entry]
         assert entry.whole.state is not None
         if len(entry.whole.state) > self.budget:  # it would only push all else out
@@ -112,9 +112,9 @@ class CheckpointStore:
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def open(self, entry: SavedPrefix) -> Future[SavedPrefix | None] | None:
-        """Start to get an entry's states. None while another's file is being read.
+        """Start to get an entry's states, unless the reader is busy with another file.
 
-        The result is None if its file is gone or damaged.
+        The future holds None if the entry's file is gone or damaged.
         """
         self._entries.remove(entry)
         self._entries.append(entry)

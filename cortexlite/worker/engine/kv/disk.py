@@ -128,19 +128,20 @@ class CacheFolder:
 
     def read(self, entry: SavedPrefix) -> SavedPrefix | None:
         """With its states. If its file is gone or damaged, None, and the entry forgets the file."""
-        assert entry.file
+        if not (path := entry.file):  # an earlier read has just found that
+            return None
         self.wait()
-        with suppress(OSError):
-            with suppress(*_DAMAGED), entry.file.open("rb") as file:
+        with suppress(OSError, MemoryError):
+            with suppress(*_DAMAGED), path.open("rb") as file:
                 check, head, keys = self._read_head(file)
                 states = [np.fromfile(file, np.uint8, size) for _, size in head.states]
                 for state in states:
                     check = zlib.crc32(state.data, check)
                 if file.read() == check.to_bytes(4) and np.array_equal(keys, entry.keys):
-                    os.utime(entry.file)
+                    os.utime(path)
                     whole, *rest = map(Checkpoint, (length for length, _ in head.states), states)
                     return SavedPrefix(keys, whole, rest)
-            entry.file.unlink()
+            path.unlink()
         entry.file = None
         return None
 

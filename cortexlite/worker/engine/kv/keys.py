@@ -18,7 +18,7 @@ Keys = NDArray[np.int64]
 
 
 class Slice(NamedTuple):
-    """A part of an image that is encoded and decoded in one piece."""
+    """A part of an image that is encoded in one piece."""
 
     start: int
     cells: int

@@ -48,7 +48,8 @@ def test_a_file_with_any_damage_is_dropped(tmp_path, cut):
         data = bytearray(written.file.read_bytes())
         data[at] ^= 1
         written.file.write_bytes(data[:at] if cut else data)
-        assert [folder.read(found) for found in folder.entries()] in ([], [None])
+        for found in folder.entries():  # two requests may have chosen it before either reads it
+            assert (folder.read(found), folder.read(found)) == (None, None)
         assert not written.file.exists()
 
 
