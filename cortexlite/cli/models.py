@@ -106,7 +106,9 @@ def list_models(
     summaries = {plain_text(model.name): _summary(model) for model in models}
     problems = by_name(library.findings(models))
     for name, file in library.catalog.defined_in.items():
-        wanted = everything or file != built_in_file() or name in problems
+        # Programs take the rows of --json for installed models, unless they have a problem.
+        own = file != built_in_file() and not as_json
+        wanted = everything or own or name in problems
         if wanted and name in library.catalog and name not in summaries:
             summaries[name] = _pullable(library, name)
     for name, problem in problems.items():
