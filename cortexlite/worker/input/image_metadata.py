@@ -16,6 +16,7 @@ _JPEG_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # tho
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}  # the APP segments, and comments
 _JPEG_COLOURS = re.compile(rb"(JFIF\0.{9}|Adobe.{7})", re.DOTALL)  # these say how they are coded
 _START_OF_SCAN = 0xDA
+_MOST_TABLE_BYTES = 2**16  # before the first scan. Pillow keeps a tuple for each three of some.
 
 
 class TooManyParts(Exception):
@@ -53,6 +54,8 @@ def _strip_png(file: memoryview) -> Stripped:
 def _strip_jpeg(file: memoryview) -> Stripped:
     kept, exif, start = bytearray(_JPEG), None, len(_JPEG)
     for _ in range(limits.IMAGE_PARTS):
+        if len(kept) > _MOST_TABLE_BYTES:
+            break
         if not (segment := _JPEG_SEGMENT.search(file, start)):
             return Stripped(bytes(kept))
         marker, start = ord(segment[1]), segment.start(2) + int.from_bytes(segment[2])

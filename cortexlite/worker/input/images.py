@@ -73,7 +73,7 @@ def decode(image: Image, file: bytes) -> Pillow.Image:
     """The image upright and in RGB, on white. An animation gives its first frame."""
     with _reading(image):
         bitmap, exif = _read_scaled(image, file)
-    if (turn := _upright_turn(exif)) is not None:
+    if (turn := _upright_turn(file, exif)) is not None:
         bitmap = bitmap.transpose(turn)
     if min(bitmap.size) >= (least := max(bitmap.size) // _MAX_ASPECT_RATIO):
         return bitmap
@@ -154,11 +154,14 @@ def _on_white(band: Pillow.Image) -> Pillow.Image:
     return page
 
 
-def _upright_turn(exif: bytes | None) -> Pillow.Transpose | None:
+def _upright_turn(file: bytes, exif: bytes | None) -> Pillow.Transpose | None:
     """None if the picture is upright, or if its orientation cannot be read."""
-    with suppress(Exception):  # Pillow's parser raises many kinds
-        tags = Pillow.Exif()
-        tags.load((exif or b"")[:_EXIF_BYTES])
+    with suppress(Exception):  # Pillow's parsers raise many kinds
+        if exif:
+            tags = Pillow.Exif()
+            tags.load(exif[:_EXIF_BYTES])
+        else:  # it may be in XMP, or in a text chunk. A PNG's own getexif would decode its pixels.
+            tags = Pillow.Image.getexif(Pillow.open(io.BytesIO(file), formats=_FORMATS))
         return _UPRIGHT[tags[ExifTags.Base.Orientation]]
     return None
 
@@ -172,7 +175,7 @@ def _reading(image: Image) -> Iterator[None]:
             image, f"has more than {limits.IMAGE_PIXELS} pixels. Scale it down"
         ) from None
     except TooManyParts:
-        raise _refusal(image, f"has more than {limits.IMAGE_PARTS} chunks. Save it again") from None
+        raise _refusal(image, "has more chunks than any encoder writes. Save it again") from None
     except MemoryError:
         raise NoSpace(f"There is too little memory to read '{image.where}'.", image.where) from None
     except InvalidInput:

@@ -57,6 +57,10 @@ STORED = {
     "2 MB of XMP": with_chunk(
         saved(UPRIGHT), b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b" " * 2**21)
     ),
+    "turned by XMP": saved(SIDEWAYS, "JPEG", quality=95, xmp=b'<x tiff:Orientation="6"/>'),
+    "turned by ImageMagick's text": with_chunk(
+        saved(SIDEWAYS), b"tEXt", b"Raw profile type exif\0\nexif\n32\n" + exif(6).hex().encode()
+    ),
     # The second tag, a resolution, is typed as text.
     "turned, with a mistyped tag": saved(
         SIDEWAYS,
@@ -103,10 +107,15 @@ def test_scaling_in_bands_leaves_no_seam():
     assert np.abs(decoded(saved(Pillow.fromarray(noise), compress_level=0)) - whole).max() <= 2
 
 
-def test_a_file_of_endless_chunks_is_refused():
-    png = saved(UPRIGHT)
-    with pytest.raises(InvalidInput, match="more than 200000 chunks"):
-        decoded(png[:33] + chunk(b"teXt", b"") * 200_000 + png[33:])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_a_file_of_endless_chunks_is_refused(kind):
+    file = saved(UPRIGHT, kind)
+    if kind == "PNG":
+        file = file[:33] + chunk(b"teXt", b"") * 200_000 + file[33:]
+    else:  # frame headers
+        file = with_segment(with_segment(file, 0xC0, bytes(60_000)), 0xC0, bytes(60_000))
+    with pytest.raises(InvalidInput, match="more chunks than any encoder writes"):
+        decoded(file)
 
 
 def test_running_out_of_memory_is_not_blamed_on_the_picture(monkeypatch):
