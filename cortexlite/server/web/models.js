@@ -10,6 +10,7 @@ const busy = new Map(); // by model: what is being done to it
 const failures = new Map(); // by model: { message, loaded, digest }, for a load or an unload that failed
 let models = [];
 let problems = [];
+let listed = false; // whether the server has answered yet
 let wanted = ""; // the chat's model, which may not be served now
 
 export const modelNamed = (id) => models.find((model) => model.id === id);
@@ -24,7 +25,7 @@ export function wantModel(id) {
 function drawPicker() {
   const before = picker.value;
   const ids = models.filter((model) => model.capabilities.includes("chat")).map((model) => model.id);
-  setOptions(picker, ids.length ? ids.map((id) => [id, id]) : [["", "No chat model"]]);
+  setOptions(picker, ids.length ? ids.map((id) => [id, id]) : [["", listed ? "No chat model" : "Model"]]);
   picker.value = [wanted, before, ...ids].find((id) => ids.includes(id)) ?? "";
   wanted ||= picker.value;
   if (picker.value !== before) clearProblem(); // it was about another model, or about having none
@@ -65,6 +66,7 @@ async function loadOrUnload({ id, loaded, digest }) {
 
 onPoll((state) => {
   ({ models, problems } = state);
+  listed = true;
   for (const [id, { message, loaded, digest }] of failures) {
     const changed = modelNamed(id)?.loaded !== loaded || modelNamed(id).digest !== digest;
     // Once the server names the same failure, it is the server that knows when it is mended.

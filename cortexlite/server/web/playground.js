@@ -11,7 +11,7 @@ import "./pulls.js";
 import { checkImages, explain } from "./refusals.js";
 import { streamReply } from "./reply.js";
 import { asCurl, asPython } from "./snippets.js";
-import { request, Turn } from "./turn.js";
+import { PAGE_LEFT, request, Turn } from "./turn.js";
 
 const REFUSED = [400, 401, 403, 404, 413]; // sending the same again would not help
 const COPY = "This chat was changed in another tab, so here it goes on as a copy.";
@@ -86,14 +86,14 @@ async function ask(earlier, turn, replaced, signal) {
       message.value = [turn.question, message.value].filter(Boolean).join("\n");
       setAttached([...turn.images, ...attached]);
     } else {
-      return signal.aborted ? turn.mark("stopped", "Stopped.") : turn.mark("failed", reason);
+      return signal.aborted ? turn.mark("stopped", signal.reason.message) : turn.mark("failed", reason);
     }
     if (!signal.aborted) throw Object.assign(error, { message: reason });
   }
 }
 
-async function stop() {
-  running?.controller.abort();
+async function stop(note = "Stopped.") {
+  running?.controller.abort(new DOMException(note, "AbortError"));
   await running?.ended;
 }
 
@@ -132,14 +132,15 @@ const copyHandler = (format) => showingErrors(async () => {
 
 // Keeping chats
 
-async function save(options) {
+async function save({ onlyForm = false } = {}) {
+  const lastFailed = byId("unsaved").textContent !== "";
   // Until a retry has written something, the reply that it replaces is the one to keep.
   const kept = running?.replaced && !turns.at(-1).hasOutput ? turns.with(-1, running.replaced) : turns;
-  const saving = chat.save({ turns: kept.map((turn) => turn.record), attached, form: readForm() }, options);
+  const saving = chat.save({ turns: kept.map((turn) => turn.record), attached, form: readForm() }, { onlyForm: onlyForm && !lastFailed });
   showChats();
   try {
     await saving;
-    if (!options?.onlyForm) setText(byId("unsaved"), "");
+    if (!onlyForm || lastFailed) setText(byId("unsaved"), "");
   } catch (error) {
     const cause = error.name === "QuotaExceededError" ? "The browser's storage is full: delete an old chat." : error.message;
     setText(byId("unsaved"), `This chat is not saved, and will be lost when the page closes. ${cause}`);
@@ -217,8 +218,11 @@ addEventListener("input", ({ target }) => {
   save({ onlyForm: !target.closest("#attached, #turns") });
 });
 addEventListener("storage", showChats);
-// A phone's browser may end a hidden page without another event.
-for (const kind of ["beforeunload", "visibilitychange"]) addEventListener(kind, () => void (running && save()));
+addEventListener("visibilitychange", () => running && save()); // a phone may end a hidden page without a word
+addEventListener("beforeunload", () => {
+  if (running) save(); // now, since the page may be gone before the stop has run its course
+  stop(PAGE_LEFT); // or the browser would cut the stream, as if the server had gone
+});
 log.onscroll = () => {
   if (log.scrollHeight - log.scrollTop - log.clientHeight < 20) following = true;
   else if (log.scrollTop < followedTo) following = false;

@@ -4,6 +4,7 @@ import { Choice } from "./choice.js";
 import { thumbnail } from "./images.js";
 import { element } from "./page.js";
 
+export const PAGE_LEFT = "Stopped, because the page was left.";
 const LEFT_OUT = "This turn has no reply, so it is left out of what the model sees from here on.";
 let count = 0;
 
@@ -42,7 +43,7 @@ export class Turn {
     chunks.flat().forEach((chunk) => turn.choices[chunk.index].add(chunk));
     turn.choices[picked].picker.checked = true;
     turn.speed.textContent = speed;
-    if (state === "waiting" || state === "writing") turn.mark("stopped", "Stopped, because the page was left.");
+    if (state === "waiting" || state === "writing") turn.mark("stopped", PAGE_LEFT);
     else turn.mark(state, note);
     return turn;
   }

@@ -195,13 +195,17 @@ def test_a_waiting_reply_is_followed_and_retried_when_the_server_is_back(visit, 
         expect(page.locator(".note")).to_contain_text("Reading the prompt")
         expect(page.locator(".note")).to_be_in_viewport()
         assert len(posts(page, "chat/completions")) == 1
+        page.reload()
+        expect(page.locator(".note")).to_contain_text("Stopped, because the page was left.")
+        page.get_by_role("button", name="Retry").click()
+        expect(page.locator(".note")).to_contain_text("Reading the prompt")
         server.process.kill()
         worker.kill()
         expect(page.locator("#away")).to_be_visible()
     with Running(model, f"--port={server.address[1]}"):
         come_back(page)
         expect(page.locator("#away")).to_be_hidden()
-        page.get_by_role("button", name="Retry").click()
+        page.get_by_role("button", name="Retry").press("Enter")
         expect(page.locator(".text")).to_have_text("Hello")
         expect(page.locator(".text")).to_be_in_viewport()
 
