@@ -61,8 +61,8 @@ def test_no_tab_and_no_button_loses_a_chat_unasked(lab, hello, visit):
 
     for answer, left in (("dismiss", ["Two (copy)"]), ("accept", ["Untitled chat"])):
         one.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
-        one.get_by_role("button", name="New chat").press("Tab")
-        one.keyboard.press("Enter")  # on Delete
+        one.get_by_label("Message").press("End")  # two clicks in a row would be a double click
+        one.get_by_label("Delete this chat").click()
         expect(one.locator("#chats option")).to_have_text([*left, "Two", "One"])
 
 
