@@ -1,9 +1,10 @@
 """An image in a request to its pixels, with limits on its size."""
 
-import base64
+import binascii
 import io
 import math
 import re
+import string
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from cortexlite.worker.input.image_metadata import Stripped, TooManyParts, strip
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-_BASE64 = re.compile(r"[A-Za-z0-9+/_\s-]*+=*+\s*")
+_URL_SAFE, _SPACES = bytes.maketrans(b"-_", b"+/"), string.whitespace.encode()
 _LONGEST_SIDE = 4096  # no projector takes more
 _MAX_ASPECT_RATIO = 64  # a thinner strip is padded, or a projector would scale it to nothing
 _SHORTEST_DRAFT = 3072  # a JPEG's longest side, if it is scaled down as it is decoded
@@ -50,9 +51,9 @@ def read_file(image: Image) -> bytes:
         raise _refusal(
             image, f"has {format_size(size)}, past the limit of {limits.IMAGE_BYTES} bytes"
         )
-    if _BASE64.fullmatch(image.source, start):
-        with suppress(ValueError):
-            return base64.urlsafe_b64decode(image.source[start:] + "==")
+    with suppress(ValueError):  # each pass holds the GIL, and so the step loop: there are few
+        text = image.source[start:].encode("ascii").translate(_URL_SAFE, _SPACES).rstrip(b"=")
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     if data_url:
         raise _refusal(image, "is not valid base64")
     raise _refusal(

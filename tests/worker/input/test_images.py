@@ -1,3 +1,4 @@
+import base64
 import struct
 import zlib
 from random import Random
@@ -99,6 +100,14 @@ def test_no_damage_to_its_metadata_costs_a_picture():
             assert np.array_equal(decoded(with_segment(jpeg, marker, start + junk)), decoded(jpeg))
         webp = saved(UPRIGHT, "WEBP", lossless=True, exif=b"II*\0" + junk, xmp=junk)
         assert np.array_equal(decoded(webp), UPRIGHT)
+
+
+@pytest.mark.parametrize("size", [99, 100, 101])
+def test_base64_may_be_wrapped_unpadded_or_safe_for_urls(size):
+    data = Random(size).randbytes(size)
+    spellings = [base64.encodebytes(data).replace(b"\n", b"\r\n"), base64.urlsafe_b64encode(data)]
+    for text in (*spellings, spellings[1].rstrip(b"=")):
+        assert images.read_file(Image(text.decode(), "image")) == data
 
 
 def test_scaling_in_bands_leaves_no_seam():
