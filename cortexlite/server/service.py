@@ -94,6 +94,7 @@ class Service:
             if model.preview:
                 reason = self.conversions.refused.get(model.preview.target)
             if reason:
+                reason = reason.rstrip(".") + "."  # llama.cpp's end in no full stop
                 refused.append(Finding(model.name, reason, "Put its files or its settings right."))
             if (encoding := model.entry.tiktoken) and encoding not in self.tiktoken:
                 problem = f"{model.name}'s tiktoken encoding, {encoding}, could not be loaded."
