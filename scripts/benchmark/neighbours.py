@@ -15,7 +15,7 @@ from tests.kit import heavy, shapes
 from tests.kit.cards import Cards
 from tests.kit.server import Running
 
-LONGEST_WAIT = 15  # seconds, after which the heavy request is given up
+LONGEST_WAIT = 60  # seconds, after which the heavy request is given up
 LARGE_CARD, LARGE_CONTEXT = 24576, 32768
 
 

@@ -93,7 +93,7 @@ class Scheduler:
             prefix = self._cached_prefix(sequence)
             if not self._fits(sequence, prefix):
                 return
-            if not self._open_saved_prefix(sequence, prefix):
+            if not self._prepare(sequence, prefix):
                 break
             self._start(self._preempted.popleft(), prefix)
         turns = deque(self._waiting)
@@ -105,7 +105,7 @@ class Scheduler:
             sequence, prefix = candidate
             if not self._fits(sequence, prefix):
                 passed_one = True  # its job stays at the front of the line
-            elif self._open_saved_prefix(sequence, prefix):
+            elif self._prepare(sequence, prefix):
                 self._start(sequence, prefix)
                 self._overtakes = self._overtakes + 1 if passed_one else 0
                 queue = self._waiting.pop(job)
@@ -223,7 +223,8 @@ class Scheduler:
         self._update_status(sequence)
         # Evicting now, and not in mid-reply, leaves a repeat of this request the same free cells.
         growth = min(sum(other.tokens_left for other in self.running), cache.cells // 8)
-        cache.make_room(self._uncomputed() + growth)
+        if cache.prepare_room(self._uncomputed() + growth):
+            cache.make_room(self._uncomputed() + growth)
 
     def _update_status(self, sequence: Sequence) -> None:
         behind = self.computed(sequence) < sequence.prefill_end
@@ -264,6 +265,12 @@ class Scheduler:
         """A restored prefix shares no cells, so all of the sequence must fit."""
         room = self.cache.cells - self.cache.pinned() - self._promised()
         return room if len(sequence) <= room else 0
+
+    def _prepare(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Have slow work for its start done in the background. True once there is none left."""
+        cells = self._uncomputed() + len(sequence) - prefix.length
+        has_room = self.cache.prepare_room(cells, prefix)
+        return self._open_saved_prefix(sequence, prefix) and has_room
 
     def _open_saved_prefix(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Open the one that it should start from, if any. False while that is still on disk."""

@@ -24,7 +24,7 @@ from cortexlite.worker.llama.context import CacheFull, Context, Floats, ImageRow
 _MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
 _PREFILL_STEPS = 2  # a prefill batch uses up this many of them
-_POLL_SECONDS = 0.005  # while every job waits for an image's encoding, or for the disk
+_POLL_SECONDS = 0.005  # while every job waits for work in the background
 _MOST_IDLE_CELLS = 2048  # on backends whose attention also reads the cells of idle slots
 
 
@@ -81,6 +81,7 @@ class Engine:
     def _step(self) -> None:
         batches_before = self._batches
         self._scheduler.admit()
+        self._cache.finish_eviction()
         if not self._context.skips_idle_cells:
             self._cache.cap_idle(_MOST_IDLE_CELLS)
         self._scheduler.look_for_short_requests()
@@ -98,8 +99,8 @@ class Engine:
                     sequence.begin()
         if sequences := self._scheduler.plan_decode():
             self._decode(sequences)
-        in_background = self._encoder.running or self._cache.checkpoint_store.reader.running
-        if in_background and self._batches == batches_before:
+        background = self._encoder, self._cache.allocator, self._cache.checkpoint_store.reader
+        if self._batches == batches_before and any(thread.running for thread in background):
             time.sleep(_POLL_SECONDS)
 
     def _choose_adapter(self) -> None:

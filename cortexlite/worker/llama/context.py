@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -183,22 +182,25 @@ class Context:
         else:
             llama_cpp.llama_memory_seq_cp(self._memory, source, target, _ANY, _ANY)
 
+    def state_size(self, slot: int, flags: int = 0) -> int:
+        return int(llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags))
+
     def save(
-        self, slot: int, *, partial: bool, on_card: bool = False, limit: int = sys.maxsize
+        self, slot: int, *, partial: bool, on_card: bool = False, into: State | None = None
     ) -> State | None:
-        """A slot's state, or None if it is over `limit` bytes or llama.cpp fails.
+        """A slot's state, or None if llama.cpp fails. It is put `into` a buffer that can hold it.
 
         A partial state has only what cannot be truncated: a recurrent state or a sliding window.
         With `on_card` its tensors stay on the cards, until the slot is next saved that way.
         """
         flags = _state_flags(partial=partial, on_card=on_card)
-        size = llama_cpp.llama_state_seq_get_size_ext(self._handle, slot, flags)
-        if size > limit:
-            return None
+        size = self.state_size(slot, flags)
         has_cells = self._model.window or not partial
         table = self.places.export() if self.places and has_cells else b""
         start = _TABLE_SIZE.size + len(table)
-        state = np.empty(start + size, np.uint8)
+        if into is None or len(into) < start + size:
+            into = np.empty(start + size, np.uint8)
+        state = into[: start + size]
         state[:start] = np.frombuffer(_TABLE_SIZE.pack(len(table)) + table, np.uint8)
         data = state[start:].ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         written = llama_cpp.llama_state_seq_get_data_ext(self._handle, data, size, slot, flags)

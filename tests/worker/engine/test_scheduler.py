@@ -9,6 +9,7 @@ import pytest
 
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.ipc.loading import CachePolicy
+from cortexlite.worker.engine.kv import cache
 from cortexlite.worker.engine.kv.checkpoints import CheckpointStore
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.kv.keys import Slice, keys_of
@@ -103,13 +104,12 @@ class Cells:
         if not length:
             self.states[slot] = []
 
-    def save(self, slot, *, partial, on_card=False, limit=10**9):
+    def state_size(self, slot):
+        return len(self.slots[slot])
+
+    def save(self, slot, *, partial, on_card=False, into=None):
         tokens = self.states[slot] if partial else [token for _, token in self.slots[slot]]
-        return (
-            np.array([self.adapters[slot] or 0, *tokens], np.uint8)
-            if len(tokens) <= limit
-            else None
-        )
+        return np.array([self.adapters[slot] or 0, *tokens], np.uint8)
 
     def restore(self, slot, state, *, partial, on_card=False):
         adapter, *tokens = state.tolist()
@@ -338,8 +338,9 @@ def test_a_prompt_that_is_preempted_while_being_scored_gets_each_score_once():
 @pytest.mark.parametrize("budget", [0, 700, 3000, 10**6])
 @pytest.mark.parametrize("on_disk", [True, False])
 def test_long_prompts_that_push_each_other_out_stay_right_and_within_the_budget(
-    recurrent, budget, on_disk, tmp_path
+    recurrent, budget, on_disk, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(cache, "_LARGE_STATE_BYTES", 400)
     random, disk = Random(budget), CacheFolder(tmp_path, 10**6, "") if on_disk else None
     memory, engine = start(900, CachePolicy(3, recurrent), chunk=128, budget=budget, disk=disk)
     stems = [random.choices(range(4), k=500) for _ in range(4)]
@@ -385,6 +386,25 @@ def test_others_are_admitted_while_a_preempted_prompt_is_read_from_disk(tmp_path
     disk_answers.set()
     finish(engine, job(3, [[1]], 1, 1))
     assert younger[0].output == expected_reply(younger[0])
+
+
+def test_others_are_served_while_memory_is_found_for_a_large_state(monkeypatch):
+    memory_is_there, touched = threading.Event(), cache._touched
+    monkeypatch.setattr(cache, "_LARGE_STATE_BYTES", 400)
+    monkeypatch.setattr(cache, "_touched", lambda size: memory_is_there.wait(20) and touched(size))
+    memory, engine = start(600, CachePolicy(4), chunk=128)
+    first, second = (Random(seed).choices(range(4), k=500) for seed in (1, 2))
+    finish(engine, job(0, [first], 1, 1))
+    engine.add(large := job(1, [second], 1, 1))
+    for number in range(2, 12):  # these push each other out, and leave the older slot alone
+        engine.add(small := job(number, [Random(number + 10).choices(range(4), k=60)], 1, 1))
+        engine.step()
+        assert (small[0].status, large[0].status) == (FINISHED, WAITING)
+        assert len(memory.slots[0]) == 500
+    memory_is_there.set()
+    finish(engine, job(12, [[1]], 1, 1))
+    assert large[0].output == expected_reply(large[0])
+    assert finish(engine, job(13, [first], 1, 1)).reader.cached_tokens == 499
 
 
 def with_image(sequences, cells, encoded, causal=True):

@@ -4,20 +4,29 @@ A slot is one of llama.cpp's sequence ids. It is free, held by a running sequenc
 slot keeps its tokens for later prompts that start the same way. When its id or its cells are
 needed it is evicted, least recently used first, and a long one is saved in the checkpoint store.
 A fork shares its source's cells, so a common prefix is counted once.
+
+Most of the time that a large state takes to save goes on the system's page faults. So its memory is
+touched beside the step loop first, and other slots are evicted meanwhile.
 """
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cortexlite.ipc.loading import CachePolicy
+from cortexlite.worker.background import Background
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore, SavedPrefix, latest
 from cortexlite.worker.engine.kv.keys import Keys, common_length, unplaced
-from cortexlite.worker.llama.context import Context
+from cortexlite.worker.llama.context import Context, State
 
 _WORTH_SAVING = 256  # tokens that no other slot holds
 _WORTH_RESTORING = 64  # tokens beyond what a slot already offers
+_LARGE_STATE_BYTES = 2**28
+_PAGE_BYTES = 4096
+_TABLE_BYTES_A_CELL = 64  # at most
 
 
 class Prefix(NamedTuple):
@@ -26,6 +35,13 @@ class Prefix(NamedTuple):
     slot: int | None  # None on a cache miss
     length: int
     common: int  # the most tokens that match any slot's, even where no checkpoint lets them be used
+
+
+class _Eviction(NamedTuple):
+    """An idle slot that leaves once there is memory for its state."""
+
+    slot: int
+    memory: Future[State]
 
 
 class KVCache:
@@ -52,6 +68,8 @@ class KVCache:
         self._free = list(reversed(range(policy.slots)))
         self._idle: dict[int, int] = {}  # slot -> its prompt's length, least recently used first
         self._running: list[int] = []
+        self.allocator = Background()
+        self._eviction: _Eviction | None = None
 
     def longest_prefix(self, keys: Keys, prompt_length: int) -> Prefix:
         """The longest start of `keys` that some slot holds. Ties go to a repeat of the prompt."""
@@ -186,6 +204,27 @@ class KVCache:
             self.evict_oldest()
         return self.cells - self.used >= cells
 
+    def prepare_room(self, cells: int, prefix: Prefix | None = None) -> bool:
+        """Whether `make_room` would be quick. If not, it gets ready in the background."""
+        free, is_quick = self.cells - self.used, True
+        for slot in self._idle:
+            if prefix and slot == prefix.slot and 2 * prefix.length >= self.lengths[slot]:
+                continue  # most of it is about to be used again
+            if free >= cells:
+                break
+            if self._prepare_eviction(slot):
+                free += self.lengths[slot] - int(self._shared[slot].max())
+            else:
+                is_quick = False
+        return is_quick or free >= cells
+
+    def finish_eviction(self) -> None:
+        """Evict the slot that waits for its memory, if that is ready and the slot is still idle."""
+        if self._eviction and self._eviction.memory.done():
+            (slot, memory), self._eviction = self._eviction, None
+            if slot in self._idle:
+                self._evict(slot, memory.result())
+
     def cap_idle(self, cells: int) -> None:
         """Evict all but the newest slot while idle ones fill more than this many cells."""
         while len(self._idle) > 1 and self.used - self.pinned() > cells:
@@ -195,7 +234,7 @@ class KVCache:
         """False if no slot is idle."""
         if not self._idle:
             return False
-        self._evict(next(iter(self._idle)))
+        self._evict(self._next_to_evict())
         return True
 
     def position(self, slot: int, length: int) -> int:
@@ -233,7 +272,7 @@ class KVCache:
 
     def _empty_slot(self, sparing: int | None = None) -> int:
         if not self._free:
-            self._evict(next(slot for slot in self._idle if slot != sparing))
+            self._evict(self._next_to_evict(sparing))
         return self._free.pop()
 
     def _fork(self, source: int, slot: int) -> None:
@@ -246,20 +285,49 @@ class KVCache:
         shared[source] = length
         self._shared[slot] = self._shared[:, slot] = shared
 
-    def _evict(self, slot: int) -> None:
-        self._save_prefix(slot)
+    def _next_to_evict(self, sparing: int | None = None) -> int:
+        slots = [slot for slot in self._idle if slot != sparing]
+        return next(filter(self._prepare_eviction, slots), slots[0])
+
+    def _prepare_eviction(self, slot: int) -> bool:
+        """Whether a slot can leave quickly. If not, its turn for memory may begin."""
+        if (size := self._bytes_to_save(slot)) is None or size < _LARGE_STATE_BYTES:
+            return True
+        if self._eviction is None:
+            # The kernels' table of positions is saved too.
+            memory = self.allocator.start(
+                partial(_touched, size + _TABLE_BYTES_A_CELL * self.cells)
+            )
+            self._eviction = _Eviction(slot, memory) if memory else None
+        return False
+
+    def _evict(self, slot: int, memory: State | None = None) -> None:
+        self._save_prefix(slot, into=memory)
         self.truncate(slot, 0)
         del self._idle[slot]
         self._free.append(slot)
 
-    def _save_prefix(self, slot: int, kept: int = 0) -> None:
-        """Save a slot that is about to lose all but its first `kept` tokens."""
+    def _bytes_to_save(self, slot: int, kept: int = 0) -> int | None:
+        """For a slot that loses all but its first `kept` tokens. None if it would not be saved."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
-        if lost >= max(_WORTH_SAVING, self.min_saved_tokens) and self.checkpoint_store.lacks(keys):
-            state = self._context.save(slot, partial=False, limit=self.checkpoint_store.largest)
-            if state is not None:
-                whole = Checkpoint(len(keys), state)
-                self.checkpoint_store.add(
-                    SavedPrefix(keys.copy(), whole, list(self._checkpoints[slot]))
-                )
+        if lost < max(_WORTH_SAVING, self.min_saved_tokens) or not self.checkpoint_store.lacks(
+            keys
+        ):
+            return None
+        size = self._context.state_size(slot)
+        return size if size <= self.checkpoint_store.largest else None
+
+    def _save_prefix(self, slot: int, kept: int = 0, into: State | None = None) -> None:
+        if self._bytes_to_save(slot, kept) is None:
+            return
+        if (state := self._context.save(slot, partial=False, into=into)) is not None:
+            keys, checkpoints = self._keys[slot, : self.lengths[slot]], self._checkpoints[slot]
+            whole = Checkpoint(len(keys), state)
+            self.checkpoint_store.add(SavedPrefix(keys.copy(), whole, list(checkpoints)))
+
+
+def _touched(size: int) -> State:
+    memory = np.empty(size, np.uint8)
+    memory[::_PAGE_BYTES] = 0
+    return memory
