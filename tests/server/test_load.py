@@ -116,7 +116,7 @@ def test_metrics_count_by_model(llama):
             "cached_tokens_total": 49,
             "completion_tokens_total": 6,
             "time_to_first_token_seconds_count": 2,
-            "kv_cells": 4096,
+            "kv_cells": 4096 + 256,
             "kv_cells_used": 52,
         }
         assert {name: server.metric(name, "llama") for name in expected} == expected

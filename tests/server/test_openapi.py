@@ -11,6 +11,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from cortexlite.models.library import Library
 from cortexlite.server.app import ROUTES
 from tests.kit import tiny
 from tests.kit.hub import Hub
@@ -24,9 +25,10 @@ MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)")
 @pytest.fixture(scope="module")
 def target(starters, tmp_path_factory):
     llama = tiny.random_model(tmp_path_factory.mktemp("tiny") / "llama.gguf", controls=tiny.FILL_IN)
-    hub = Hub(tmp_path_factory.mktemp("hub"))  # a generated name must never reach the real one
-    env = {"HF_ENDPOINT": hub.env["HF_ENDPOINT"]}
-    with Running(llama, EMBEDDER, RERANKER, "--context=256", "--threads=1", env=env) as server:
+    # A generated pull or delete must reach neither the real hub nor the other tests' home.
+    hub = Hub(tmp_path_factory.mktemp("hub"))
+    real = [f"{name}={Library().locate(name).files[0]}" for name in (EMBEDDER, RERANKER)]
+    with Running(llama, *real, "--context=256", env=hub.env) as server:
         yield server, schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     hub.close()
 

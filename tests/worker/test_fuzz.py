@@ -20,7 +20,7 @@ from cortexlite.ipc.loading import LoadOptions
 from cortexlite.models.gguf.header import role_of
 from cortexlite.models.model import Model
 from cortexlite.pool.sizing import describe_load
-from cortexlite.protocols.ollama.models import show_response
+from cortexlite.protocols.ollama.models import ShowRequest, show_response
 from tests.kit import tiny
 from tests.worker.constraints.test_enforce import AWKWARD
 from tests.worker.toolcalls.test_families import CALLS, TOOLS, names, reply_of, speakers  # noqa: F401
@@ -87,7 +87,11 @@ def test_gguf_headers(tmp_path):
             model = Model("m", (path,))
             assert role_of(path)
             assert describe_load(model, LoadOptions(1), 10**10).context > 0
-            assert model.settings and model.capabilities and show_response(model, 1)
+            assert (
+                model.settings
+                and model.capabilities
+                and show_response(ShowRequest(verbose=True), model, 1)
+            )
         path.unlink()
 
     fuzz(attempt, 500)

@@ -75,7 +75,9 @@ def hello(says):
     return says("Hel", "lo")
 
 
-@pytest.fixture(scope="session")
-def eyes(new_path):
-    """A model of `lab`'s that sees."""
-    return tiny.seeing(new_path().with_suffix("")).stem
+@pytest.fixture(scope="module")
+def eyes(lab, new_path):
+    """A model of `lab` that sees. It raises the limit on bodies there, so it does not stay."""
+    yield (model := tiny.seeing(new_path().with_suffix(""))).stem
+    shutil.rmtree(model.parent)
+    lab.loaded()  # which has it look at the folder again
