@@ -23,10 +23,10 @@ from cortexlite.worker.input.image_metadata import Stripped, TooManyParts, strip
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL_SAFE, _SPACES = bytes.maketrans(b"-_", b"+/"), string.whitespace.encode()
-_LONGEST_SIDE = 4096  # no projector takes more
+_LONGEST_SIDE, _MOST_PIXELS = 4096, 4096 * 3072  # no projector takes more
 _MAX_ASPECT_RATIO = 64  # a thinner strip is padded, or a projector would scale it to nothing
 _SHORTEST_DRAFT = 3072  # a JPEG's longest side, if it is scaled down as it is decoded
-_BAND_PIXELS = 2**20
+_BAND_PIXELS = 2**18
 _FILE_COPIES = 5  # as base64 in the order and in the job, decoded, and without its metadata
 _EXIF_BYTES = 2**16  # all that a JPEG's segment can hold. The orientation comes early.
 _WHITE_16_BITS = 2**16 - 1
@@ -121,7 +121,7 @@ def _bytes_per_pixel(source: Pillow.Image) -> int:
 
 
 def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
-    scale = min(side / max(size), 1)
+    scale = min(side / max(size), math.sqrt(_MOST_PIXELS / math.prod(size)), 1)
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
