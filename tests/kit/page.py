@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.kit.server import eventually
+
 PHONE = {"width": 360, "height": 640}
 
 
@@ -44,7 +46,8 @@ def copied(page, button):
     page.evaluate("navigator.clipboard.writeText('')")
     button.click()
     expect(page.get_by_text("Copied").first).to_be_visible()
-    return page.evaluate("navigator.clipboard.readText()")
+    # That word may be left from an earlier copy.
+    return eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
 
 
 def come_back(page):
