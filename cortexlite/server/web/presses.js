@@ -3,7 +3,7 @@
 
 const DOUBLE_MS = 500;
 const DOUBLE_PIXELS = 20;
-let last = null; // the last click on a button, unless something has been typed since
+let last = null; // the last click on a button, unless something else was clicked or typed since
 
 const byKeyboard = (click) => click.detail === 0;
 const comesSoon = (event) => last !== null && event.timeStamp - last.timeStamp < DOUBLE_MS;
@@ -21,8 +21,8 @@ function drop(event) {
 }
 
 addEventListener("click", (click) => {
-  if (!click.target.closest("button")) return;
-  if (repeatsLast(click)) drop(click);
+  if (!click.target.closest("button")) last = null;
+  else if (repeatsLast(click)) drop(click);
   else last = click;
 }, { capture: true });
 
