@@ -311,9 +311,8 @@ class KVCache:
         """For a slot that loses all but its first `kept` tokens. None if it would not be saved."""
         keys = self._keys[slot, : self.lengths[slot]]
         lost = len(keys) - max(kept, int(self._shared[slot].max()))
-        if lost < max(_WORTH_SAVING, self.min_saved_tokens) or not self.checkpoint_store.lacks(
-            keys
-        ):
+        worth_saving = lost >= max(_WORTH_SAVING, self.min_saved_tokens)
+        if not worth_saving or not self.checkpoint_store.lacks(keys):
             return None
         size = self._context.state_size(slot)
         return size if size <= self.checkpoint_store.largest else None
