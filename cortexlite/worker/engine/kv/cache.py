@@ -201,7 +201,7 @@ class KVCache:
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until this many cells are free, or none is left to evict."""
         while self.cells - self.used < cells and self._idle:
-            self.evict_oldest()
+            self._evict(self._next_to_evict())
         return self.cells - self.used >= cells
 
     def prepare_room(self, cells: int, prefix: Prefix | None = None) -> bool:
@@ -234,7 +234,7 @@ class KVCache:
         """False if no slot is idle."""
         if not self._idle:
             return False
-        self._evict(self._next_to_evict())
+        self._evict(next(iter(self._idle)))
         return True
 
     def position(self, slot: int, length: int) -> int:
