@@ -47,12 +47,12 @@ def writer_for(path, architecture, settings, words=(), controls=(), metadata=Non
 
 
 def _write(path, architecture, settings, tensors, words, controls, metadata, split=0):
-    return _finish(
+    return finish(
         path, writer_for(path, architecture, settings, words, controls, metadata, split), tensors
     )
 
 
-def _finish(path, writer, tensors):
+def finish(path, writer, tensors):
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.astype(np.float32))
     writer.write_header_to_file()
@@ -167,23 +167,68 @@ _PLAMO = {
         [_PLAMO_LAYER | _PLAMO_MAMBA, _PLAMO_LAYER | _PLAMO_ATTENTION],
     )
 }
+_EXPERT_BIASES = {f"{name}.bias": shape[:-1] for name, shape in _EXPERTS.items()}
+_EXPERT_BIASES |= {"ffn_gate_inp.bias": (4,), "attn_output.bias": (_WIDTH,)} | _BIASES
+_TWO_NORMS = dict.fromkeys(("attn_norm", "post_attention_norm"), (_WIDTH,))
+_GPT_OSS = _attention(_WIDTH) | _EXPERTS | _EXPERT_BIASES | _TWO_NORMS
+_GPT_OSS |= {"ffn_gate_inp": (4, _WIDTH), "attn_sinks": (2,)}
+_YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
+_YARN |= {"rope.scaling.original_context_length": 128}
+_QWEN35 = {name: _DENSE[name] for name in ("ffn_gate", "ffn_up", "ffn_down")} | _TWO_NORMS
+_DELTA_NET = {"attn_qkv": (128, _WIDTH), "attn_gate": (64, _WIDTH), "ssm_out": (_WIDTH, 64)}
+_DELTA_NET |= {"ssm_conv1d": (128, 4), "ssm_dt.bias": (2,), "ssm_a": (2,), "ssm_norm": (32,)}
+_DELTA_NET |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (2, _WIDTH))
+_DELTA_SIZES = _STATE | {"inner_size": 64, "state_size": 32, "time_step_rank": 2, "group_count": 1}
+_GATED = _attention(_WIDTH) | _HEAD_NORMS | {"attn_q": (2 * _WIDTH, _WIDTH)}
+_LATENT = _feed_forward(_WIDTH) | {"attn_q_a": (32, _WIDTH), "attn_q_b": (96, 32)}
+_LATENT |= {"attn_q_a_norm": (32,), "attn_kv_a_norm": (64,), "attn_kv_a_mqa": (80, _WIDTH)}
+_LATENT |= {"attn_k_b": (2, 64, 32), "attn_v_b": (2, 32, 64), "attn_output": (_WIDTH, _WIDTH)}
+_LATENT_SIZES = {"q_lora_rank": 32, "kv_lora_rank": 64, "key_length": 80, "value_length": 64}
+_LATENT_SIZES |= {"key_length_mla": 48, "value_length_mla": 32, "head_count_kv": 1}
+_SHARED = {"shared_kv_layers": 2, "sliding_window": 48, "sliding_window_pattern": [True, False] * 3}
+_SHARED |= {"key_length_swa": _HEAD, "value_length_swa": _HEAD}
+# Those whose operations or caches are unlike the others'.
+UNUSUAL = {
+    "gpt-oss": (
+        _ROUTING | {"attention.sliding_window": 16} | _YARN,
+        [_GPT_OSS] * 2,
+    ),
+    "qwen35": (
+        {f"ssm.{key}": value for key, value in _DELTA_SIZES.items()}
+        | {"full_attention_interval": 2, "rope.dimension_sections": [6, 5, 5, 0]},
+        [_QWEN35 | _DELTA_NET, _QWEN35 | _GATED],
+    ),
+    "deepseek2": (
+        {f"attention.{key}": value for key, value in _LATENT_SIZES.items()}
+        | {"rope.dimension_count": 16, "leading_dense_block_count": 1}
+        | {"expert_shared_count": 0, "expert_feed_forward_length": _FEED},
+        [_LATENT],
+    ),
+    "gemma4": (
+        {f"attention.{key}": value for key, value in _SHARED.items()}
+        | {"embedding_length_per_layer_input": 0},
+        [_GEMMA] * 6,
+    ),
+}
 
 
 def random_model(
     path, architecture="llama", controls=(), metadata=None, split=0, words=(), seed=0, change=None
 ):
     """`change` edits its tensors before they are written."""
-    settings, blocks = (ARCHITECTURES | _MIXTURES | _SEEING | _PLAMO)[architecture]
+    settings, blocks = (ARCHITECTURES | _MIXTURES | _SEEING | _PLAMO | UNUSUAL)[architecture]
     random = np.random.default_rng(seed)
     size = 259 + len(controls) + len(words)
     last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
     shapes = {"token_embd": (size, _WIDTH), "output": (size, _WIDTH), last_norm: (_WIDTH,)}
+    if architecture == "gemma4":
+        shapes["rope_freqs"] = (_HEAD // 2,)
     for index, block in enumerate(blocks):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in block.items()}
     tensors = {}
     for name, shape in shapes.items():
         tensor = 1.5 * random.normal(size=shape) / np.sqrt(shape[-1])
-        if name.endswith("norm"):
+        if name.endswith(("norm", "rope_freqs")):
             tensor = np.ones(shape)
         elif name.endswith("ssm_a"):
             tensor = -0.1 * np.abs(tensor)
@@ -219,7 +264,7 @@ def projector(path, width=_WIDTH):
     for name, shape in layers.items():
         weight = random.normal(size=shape) / np.sqrt(shape[-1]) if shape[1:] else np.ones(shape)
         tensors |= {f"{name}.weight": weight, f"{name}.bias": np.zeros(shape[0])}
-    return _finish(path, writer, tensors)
+    return finish(path, writer, tensors)
 
 
 def seeing(folder, architecture="qwen2vl"):
@@ -244,5 +289,5 @@ def adapter(path, seed=1, width=_WIDTH, architecture="llama", rank=4):
         a, b = random.normal(size=(rank, width)) / 8, random.normal(size=(width, rank)) / 4
         tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
         added[name] = 8 / rank * b @ a
-    _finish(path, writer, tensors)
+    finish(path, writer, tensors)
     return added

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cortexlite.worker.llama.backend import cpu_device, versions
+from cortexlite.worker.llama.backend import cpu_device, ggml_function, versions
 
 FOLDER = Path(__file__).with_name("lib")
 INSTRUCTION_SETS = ("avx512", "avx512bw", "avxvnni", "avx2")  # best first
@@ -34,6 +34,7 @@ class KernelLibrary:
         self._file = folder / f"{name}{_SUFFIX}"
         self.native = _open(folder, name)
         self.native.count_nodes.restype = self.native.count_batch_dependent.restype = ctypes.c_int64
+        self.native.learn_codebooks(ggml_function("get_type_traits"))
 
     @property
     def digest(self) -> str:

@@ -57,6 +57,13 @@ def cpu_device() -> ctypes.c_void_p:
     return ctypes.c_void_p(ggml("backend_dev_by_type", _CPU))
 
 
+def cpu_function(name: str, result: Any, *parameters: Any) -> Any:
+    """`ggml_NAME` of the CPU backend, which gives out its functions only by their address."""
+    registry = ctypes.c_void_p(ggml("backend_dev_backend_reg", cpu_device()))
+    address = ggml("backend_reg_get_proc_address", registry, f"ggml_{name}".encode())
+    return ctypes.CFUNCTYPE(result, *parameters)(address)
+
+
 def versions() -> tuple[str, str]:
     """The binding's version, and the commit of the llama.cpp that it has loaded."""
     return llama_cpp.__version__, ggml_text("commit")
@@ -69,6 +76,11 @@ def ggml(name: str, *arguments: Any, result: Any = ctypes.c_void_p) -> Any:
 
 def ggml_text(name: str, *arguments: Any) -> str:
     return str(ggml(name, *arguments, result=ctypes.c_char_p).decode())
+
+
+def ggml_function(name: str) -> Any:
+    """`ggml_NAME` itself, to pass to native code."""
+    return _function(f"ggml_{name}", ctypes.c_void_p)
 
 
 @cache

@@ -3,12 +3,13 @@
 import ctypes
 from contextlib import ExitStack
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.llama.backend import cpu_device, ggml
+from cortexlite.worker.llama.backend import cpu_device, cpu_function, ggml, ggml_text
 
 Tensor = ctypes.c_void_p
 _GRAPH_BYTES = 2**17
@@ -25,12 +26,23 @@ def type_id(name: str) -> int:
     return next(index for index, text in enumerate(spelled) if text.upper() == name.encode())
 
 
+def repacked_layouts() -> dict[str, ctypes.c_void_p]:
+    """The buffer types that llama.cpp may copy weights into on this processor, by name."""
+    pointer = ctypes.c_void_p
+    listed = cpu_function("backend_dev_get_extra_bufts", ctypes.POINTER(pointer), pointer)
+    found = map(pointer, takewhile(bool, listed(cpu_device())))
+    return {ggml_text("backend_buft_name", layout): layout for layout in found}
+
+
+def row_bytes(kind: str, width: int) -> int:
+    return int(ggml("row_size", type_id(kind), ctypes.c_int64(width), result=ctypes.c_size_t))
+
+
 def quantise(values: NDArray[Any], kind: str) -> NDArray[np.uint8]:
     """The bytes of each row, as a GGUF file would hold them."""
     values = np.ascontiguousarray(values, np.float32)
     width = ctypes.c_int64(values.shape[-1])
-    row_bytes = ggml("row_size", type_id(kind), width, result=ctypes.c_size_t)
-    data = np.empty((*values.shape[:-1], row_bytes), np.uint8)
+    data = np.empty((*values.shape[:-1], row_bytes(kind, width.value)), np.uint8)
     rows = ctypes.c_int64(values.size // width.value)
     start = ctypes.c_int64(0)
     ggml("quantize_chunk", type_id(kind), values.ctypes, data.ctypes, start, rows, width, None)
@@ -43,20 +55,34 @@ class Graph(ExitStack):
     def __init__(self, threads: int = 1) -> None:
         super().__init__()
         self._backend = self._own("backend_free", ggml("backend_dev_init", cpu_device(), None))
-        # The CPU backend gives out this setter only by its address.
-        registry = ctypes.c_void_p(ggml("backend_dev_backend_reg", cpu_device()))
-        setter = ggml("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(self._backend, threads)
+        set_threads = cpu_function("backend_set_n_threads", None, ctypes.c_void_p, ctypes.c_int)
+        set_threads(self._backend, threads)
 
     def empty(self, shape: tuple[int, ...], kind: str) -> Tensor:
         sizes = (ctypes.c_int64 * len(shape))(*reversed(shape))
         return self.op("new_tensor", type_id(kind), len(shape), sizes)
 
     def tensor(self, values: NDArray[Any], kind: str = "F32") -> Tensor:
-        tensor = self.empty(values.shape, kind)
         integer = {"I32": np.int32, "I64": np.int64}.get(kind)
         data = np.ascontiguousarray(values, integer) if integer else quantise(values, kind)
+        return self.holding(data, values.shape, kind)
+
+    def holding(self, data: NDArray[Any], shape: tuple[int, ...], kind: str) -> Tensor:
+        """A tensor of these bytes, which are already of that type."""
+        tensor = self.empty(shape, kind)
         ctypes.memmove(ggml("get_data", tensor), data.ctypes.data, data.nbytes)
+        return tensor
+
+    def repacked(
+        self, data: NDArray[Any], shape: tuple[int, int], kind: str, layout: str
+    ) -> Tensor:
+        """The same, in one of llama.cpp's `repacked_layouts`."""
+        context, (rows, width) = self._ggml_context(4096), map(ctypes.c_int64, shape)
+        tensor = Tensor(ggml("new_tensor_2d", context, type_id(kind), width, rows))
+        buffer = ggml("backend_alloc_ctx_tensors_from_buft", context, repacked_layouts()[layout])
+        self._own("backend_buffer_free", buffer)
+        span = map(ctypes.c_size_t, (0, data.nbytes))
+        ggml("backend_tensor_set", tensor, data.ctypes, *span)
         return tensor
 
     def op(self, name: str, *arguments: Any) -> Tensor:
@@ -67,13 +93,16 @@ class Graph(ExitStack):
         self._own("backend_buffer_free", ggml("backend_alloc_ctx_tensors", context, self._backend))
         return tensor
 
-    def compute(self, *results: Tensor) -> list[NDArray[np.float32]]:
-        """The values of these F32 tensors, flat."""
+    def run(self, *results: Tensor) -> None:
         graph = Tensor(ggml("new_graph", self._ggml_context(_GRAPH_BYTES)))
         for result in results:
             ggml("build_forward_expand", graph, result)
         if status := ggml("backend_graph_compute", self._backend, graph, result=ctypes.c_int):
             raise MemoryError(f"ggml failed with status {status}")
+
+    def compute(self, *results: Tensor) -> list[NDArray[np.float32]]:
+        """The values of these F32 tensors, flat."""
+        self.run(*results)
         sizes = (ggml("nbytes", result, result=ctypes.c_size_t) for result in results)
         return [
             np.frombuffer(ctypes.string_at(ggml("get_data", result), size), np.float32)

@@ -5,8 +5,9 @@ import gguf
 import numpy as np
 import pytest
 
+from cortexlite.worker.kernels.check import sample_rows
 from cortexlite.worker.kernels.library import FOLDER, KernelLibrary, runnable
-from cortexlite.worker.llama.graph import Graph, quantise
+from cortexlite.worker.llama.graph import Graph
 
 BUILD = Path(os.environ.get("TEST_KERNELS", FOLDER))  # another build, such as a sanitized one
 
@@ -36,5 +37,5 @@ def ours(library):
 def stored():
     """Values as a type holds them, in float64, by the gguf package's own dequantisers."""
     return lambda values, kind: gguf.dequantize(
-        quantise(values, kind), gguf.GGMLQuantizationType[kind]
+        sample_rows(kind, values), gguf.GGMLQuantizationType[kind]
     ).astype(np.float64)

@@ -11,7 +11,14 @@ FIELDS = {
     ("CustomParams", "ggml_custom_op_params"): "fun n_tasks userdata",
     ("Graph", "ggml_cgraph"): "n_nodes nodes uid",
     ("Backend", "ggml_backend"): "iface.free iface.graph_compute iface.graph_optimize context",
+    ("Buffer", "ggml_backend_buffer"): "iface.clear context size",
+    ("TypeTraits", "ggml_type_traits"): "to_float",
 }
+FIRST_FIELDS = [  # of structs whose rest we leave out
+    ("Device", "ggml_backend_device", "init_backend"),
+    ("Device", "ggml_backend_device", "get_buffer_type"),
+    ("BufferType", "ggml_backend_buffer_type", "alloc_buffer"),
+]
 
 
 def test_our_view_of_ggml_is_the_pinned_versions_own(llama_source):
@@ -26,9 +33,8 @@ def test_our_view_of_ggml_is_the_pinned_versions_own(llama_source):
         for field in fields.split():
             own = field.removeprefix("iface.")
             pairs.append((f"offsetof({mine}, {own})", f"offsetof({theirs}, {field})"))
-    pairs.append(
-        ("offsetof(Device, init_backend)", "offsetof(ggml_backend_device, iface.init_backend)")
-    )
+    for mine, theirs, field in FIRST_FIELDS:
+        pairs.append((f"offsetof({mine}, {field})", f"offsetof({theirs}, iface.{field})"))
     lines = [f'#include "{name}"' for name in ("ggml-impl.h", "ggml-backend-impl.h", HEADER)]
     lines += ["using namespace ggml;", *(f"static_assert(int({a}) == int({b}));" for a, b in pairs)]
     folders = [f"-I{llama_source / 'ggml' / name}" for name in ("include", "src")]

@@ -5,10 +5,15 @@ import gguf
 import numpy as np
 import pytest
 
-from cortexlite.worker.kernels.check import WEIGHT_TYPES
+from cortexlite.worker.kernels.check import WEIGHT_TYPES, sample_rows
 from cortexlite.worker.llama.graph import Graph
 
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES)
+
+
+# Where many activations are near their peak, these get fewer levels, so that sums fit in words.
+COARSER = dict.fromkeys(("Q5_K", "Q6_K", "Q8_0", "IQ4_NL", "IQ2_XXS", "IQ2_XS", "IQ2_S"), 1.5)
+COARSER |= {"IQ3_XXS": 2, "IQ4_XS": 2.5}
 
 
 def values(random, *shape):
@@ -38,6 +43,7 @@ def assert_product(got, weights, x, kind):
 
     x = x.astype(np.float64)
     step = {"F32": 0, "F16": 2**-11, "BF16": 2**-11}.get(kind, 1 / 127)
+    step *= COARSER.get(kind, 1)
     variance = (step * peaks(x)) ** 2 @ weights.T**2
     if kind.endswith("F16"):
         variance += x**2 @ (2**-14 * peaks(weights.astype(np.float64))).T ** 2
@@ -45,8 +51,12 @@ def assert_product(got, weights, x, kind):
     assert (np.abs(got.reshape(len(x), -1) - x @ weights.T) <= allowed).all()
 
 
+def matrix_of(graph, weights, kind):
+    return graph.holding(sample_rows(kind, weights), weights.shape, kind)
+
+
 def product(weights, kind, x):
-    return lambda graph: graph.op("mul_mat", graph.tensor(weights, kind), graph.tensor(x))
+    return lambda graph: graph.op("mul_mat", matrix_of(graph, weights, kind), graph.tensor(x))
 
 
 @each_type
@@ -66,6 +76,28 @@ def test_the_largest_sums_do_not_overflow(ours, stored, kind):
     signs += [np.resize([1] * n + [0] * (32 - n), 512) for n in (1, 2, 4, 31)]
     both = np.array(signs, np.float32)
     assert_product(ours(product(both, kind, both)), stored(both, kind), both, kind)
+
+
+@pytest.mark.parametrize("kind", [k for k in WEIGHT_TYPES if "F16" not in k and k != "F32"])
+@pytest.mark.parametrize("columns", [1, 11])
+def test_any_bytes_are_read_as_the_gguf_package_reads_them(ours, kind, columns):
+    """Quantised normal numbers never reach most codebook entries, or the largest sums."""
+    random, named = np.random.default_rng(7), gguf.GGMLQuantizationType[kind]
+    size, length = gguf.GGML_QUANT_SIZES[named]
+    records = random.integers(256, size=(96 * 2048 // size, length), dtype=np.uint8)
+    extremes = np.uint8([0, 255, 0x80, 0x7F, 0x88, 0x77, 0x0F, 0xF0])
+    records[: len(records) // 12] = extremes.repeat(2048 // size)[:, None]
+    scales = {"Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209], "MXFP4": [0]}
+    scales |= dict.fromkeys(("Q4_K", "Q5_K", "Q4_1", "Q5_1"), (1, 3))
+    records[:, scales.get(kind, [1])] = 127 if kind == "MXFP4" else 0x2C
+    weights = gguf.dequantize(records.reshape(96, -1), named).astype(np.float64)
+    x = values(random, columns, 2048)
+    x[-1], x[1:9] = 1, np.sign(weights[: len(x[1:9])])
+
+    def build(graph):
+        return graph.op("mul_mat", graph.holding(records, weights.shape, kind), graph.tensor(x))
+
+    assert_product(ours(build, 2), weights, x, kind)
 
 
 @each_type
@@ -89,7 +121,7 @@ def test_each_token_gets_its_own_experts(ours, stored, kind, tokens, used, own_i
     ids[1:][ids[1:] == 4] = -1  # ggml's way to leave a slot empty
 
     def build(graph):
-        tensors = graph.tensor(experts, kind), graph.tensor(x), graph.tensor(ids, "I32")
+        tensors = matrix_of(graph, experts, kind), graph.tensor(x), graph.tensor(ids, "I32")
         return graph.op("mul_mat_id", *tensors)
 
     got = ours(build, 5).reshape(tokens, used, -1)
@@ -142,7 +174,7 @@ def test_rows_of_any_length_match_float64_with_the_same_bits_in_any_batch(ours, 
         assert ours(product(weights, kind, x[4:5])).tobytes() == whole[4].tobytes()
 
 
-@pytest.mark.parametrize(("kind", "size", "stride"), [("Q3_K", 256, 1), ("F16", 64, 2)])
+@pytest.mark.parametrize(("kind", "size", "stride"), [("TQ2_0", 256, 1), ("F16", 64, 2)])
 def test_other_types_and_shapes_stay_with_llama_cpp(ours, kind, size, stride):
     random = np.random.default_rng(5)
     weights, x = random.normal(size=(16, size)), random.normal(size=(3, size))

@@ -7,6 +7,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <type_traits>
+#include <variant>
 
 #include "vector.h"
 
@@ -27,6 +30,16 @@ struct Activations {
     peak = largest(top), mass = total(sum);
   }
 
+  // The largest |sum| of two neighbours.
+  INLINE float largest_pair() const {
+    Floats top = 0.0f;
+    UNROLL
+    for (int i = 0; i < SIZE; i += LANES) {
+      top = max(top, abs(load(x + i) + swap_neighbours(load(x + i))));
+    }
+    return largest(top);
+  }
+
   INLINE void round_to(int16_t* words, float scale) const {
     Floats by = 1 / std::max(scale, 1e-37f);
     UNROLL
@@ -36,21 +49,26 @@ struct Activations {
   }
 };
 
+template <bool WANTED, class T, int COUNT>
+using ArrayIf = std::conditional_t<WANTED, std::array<T, COUNT>, std::monostate>;
+
 INLINE Ints broadcast(const void* values, int step) {
   int32_t lane;
   std::memcpy(&lane, static_cast<const char*>(values) + 4 * step, 4);
   return lane;
 }
 
-// Weights are unsigned bytes that stand for `q - ZERO`, and activations are signed bytes.
+// Weights are unsigned bytes, and activations are signed bytes. A weight stands for its byte less
+// the type's zero, so a part's sum starts from minus that zero times the activations' sum.
 //
-// Without VNNI a part is summed in 16 bits. That may wrap around on the way, but it starts from
-// -ZERO times the activations' sum, so it ends on the true value, which fits.
-template <int SIZE_, int PARTS_, int ZERO>
+// Without VNNI a part is summed in 16 bits, as two words. That may wrap around on the way, but it
+// ends on the true value, which `Quantised` makes sure fits.
+template <int SIZE_, int PARTS_, bool IN_WORDS_>
 struct ByteSteps {
   static constexpr int SIZE = SIZE_, PARTS = PARTS_, STEPS = SIZE / PARTS / 4;
-  static_assert(VNNI || 2 * STEPS * std::max(ZERO, 15) * 127 <= INT16_MAX);
+  static constexpr bool IN_WORDS = IN_WORDS_;
   using Dot = Ints;
+  using Total = Ints;
 
   struct Column {
     int8_t q[SIZE];
@@ -58,69 +76,138 @@ struct ByteSteps {
     int32_t start[PARTS];
   };
 
-  // `sums` gets each part's sum of activations, if it is given.
-  INLINE static void quantise(const float* x, Column& out, float* sums = nullptr) {
-    Activations<SIZE> record(x);
-    int16_t words[SIZE];
-    out.scale = record.peak / 127 + record.mass * 0;
-    record.round_to(words, out.scale);
-    for (int part = 0; part < PARTS; part++) {
-      auto [low, high] = narrow<4 * STEPS>(words + 4 * STEPS * part, out.q + 4 * STEPS * part);
-      out.start[part] = VNNI ? -ZERO * (low + high) : uint16_t(-ZERO * low) | -ZERO * high << 16;
-      if (sums) sums[part] = out.scale * float(low + high);
-    }
-  }
-
-  INLINE static Dot start(const Column& x, int part) { return ZERO ? x.start[part] : 0; }
+  INLINE static Dot start(const Column& x, int part) { return x.start[part]; }
   INLINE static Ints step(const Column& x, int index) { return broadcast(x.q, index); }
   INLINE static Dot add(Dot dot, Ints w, Ints x) {
-    if constexpr (VNNI) return add_dot_bytes(dot, w, x);
-    return add_words(dot, dot_byte_pairs(w, x));
+    if constexpr (IN_WORDS) return add_words(dot, dot_byte_pairs(w, x));
+    return add_dot_bytes(dot, w, x);
   }
 };
 
-// Thirty-two weights under one scale.
-template <int ZERO>
-struct Bytes : ByteSteps<32, 1, ZERO> {
+// Thirty-two weights, which stand for `scale * q`, and perhaps `+ offset`. FULL ones use all eight
+// bits, and their sum is too large for a word.
+template <bool OFFSETS = false, bool FULL = false>
+struct Bytes : ByteSteps<32, 1, !VNNI && !FULL> {
+  using Arithmetic = Bytes;
+  static constexpr bool HAS_OFFSETS = OFFSETS, WEIGHS_WORDS = false;
   struct Tile {
     Ints q[8];
     Floats scale;
+    [[no_unique_address]] ArrayIf<OFFSETS, Floats, 1> offset;
   };
-  INLINE static Floats fold(Floats sum, Ints dot, const Tile& w, const auto& x) {
-    return fma(to_floats(VNNI ? dot : dot_words(dot, 0x00010001)), w.scale * x.scale, sum);
+  struct Column : Bytes::ByteSteps::Column {
+    [[no_unique_address]] ArrayIf<OFFSETS, float, 1> sum;
+  };
+  INLINE static Floats fold(Floats sum, Ints dot, const Tile& w, const Column& x) {
+    return fma(to_floats(Bytes::IN_WORDS ? dot_words(dot, 0x00010001) : dot), w.scale * x.scale,
+               sum);
   }
 };
 
-// The K types: 256 weights, which stand for `scale * factor * (q - ZERO) + offset`, where each part
-// has its own small integer factor and perhaps an offset. The total stays an integer throughout.
-template <int PARTS, int ZERO, bool OFFSETS>
-struct FactoredBytes : ByteSteps<256, PARTS, ZERO> {
-  static constexpr bool HAS_OFFSETS = OFFSETS;
-  using Steps = ByteSteps<256, PARTS, ZERO>;
+// The K types: 256 weights, which stand for `scale * factor * q + offset`, where each part has its
+// own small integer factor and perhaps an offset. A part's sum fits a word, so one instruction
+// weighs it and adds it to the total.
+template <int PARTS, bool OFFSETS = false, bool CENTRED = true>
+struct FactoredBytes : ByteSteps<256, PARTS, !VNNI> {
+  using Arithmetic = FactoredBytes;
+  static constexpr bool HAS_OFFSETS = OFFSETS, WEIGHS_WORDS = true;
   struct Tile {
     Ints q[64], factor[PARTS];
-    Floats scale, offset[OFFSETS ? PARTS : 1];
+    Floats scale;
+    [[no_unique_address]] ArrayIf<OFFSETS, Floats, PARTS> offset;
   };
-  struct Column : Steps::Column {
-    float sum[PARTS];
+  struct Column : FactoredBytes::ByteSteps::Column {
+    [[no_unique_address]] ArrayIf<OFFSETS, float, PARTS> sum;
   };
 
-  INLINE static void quantise(const float* x, Column& out) { Steps::quantise(x, out, out.sum); }
-  INLINE static Ints as_factor(Ints value) { return VNNI ? value : join_words(value, value); }
-  INLINE static Ints weigh(Ints dot, const Tile& w, int part) {
-    return VNNI ? dot * w.factor[part] : dot_words(dot, w.factor[part]);
+  INLINE static Ints start(const Column& x, int part) { return CENTRED ? x.start[part] : 0; }
+  INLINE static Ints as_factor(Ints value) {
+    return VNNI ? value & 0xffff : join_words(value, value);
+  }
+  INLINE static Ints weigh(Ints total, Ints dot, const Tile& w, int part) {
+    return add_dot_words(total, dot, w.factor[part]);
   }
   INLINE static Floats fold(Floats sum, Ints total, const Tile& w, const Column& x) {
     return fma(to_floats(total), w.scale * x.scale, sum);
   }
 };
 
+// The same with VNNI, for weights that use all eight bits. Their sums are weighed as floats.
+struct FactoredFullBytes : ByteSteps<256, 8, false> {
+  using Arithmetic = FactoredFullBytes;
+  using Total = Floats;
+  static constexpr bool HAS_OFFSETS = false, WEIGHS_WORDS = false;
+  struct Tile {
+    Ints q[64];
+    Floats factor[PARTS], scale;
+  };
+
+  INLINE static Floats as_factor(Ints value) { return to_floats(value); }
+  INLINE static Floats weigh(Floats total, Ints dot, const Tile& w, int part) {
+    return fma(to_floats(dot), w.factor[part], total);
+  }
+  INLINE static Floats fold(Floats sum, Floats total, const Tile& w, const Column& x) {
+    return fma(total, w.scale * x.scale, sum);
+  }
+};
+
+// Rounds activations to bytes, for an arithmetic above and for weights whose bytes are within
+// LARGEST of ZERO. They get 127 levels up to their peak, unless a sum might then overflow its word.
+// That happens only where many are near the peak, which is where they have precision to spare.
+template <class A, int ZERO, int LARGEST = ZERO>
+struct Quantised : A {
+  // How many activations go into one word: half of a part, or with VNNI all of it.
+  static constexpr int TERMS = A::IN_WORDS ? 2 * A::STEPS : A::WEIGHS_WORDS ? 4 * A::STEPS : 0;
+  static constexpr int TOP_BYTE = std::min(ZERO + LARGEST, 255);
+
+  INLINE static void quantise(const float* x, typename A::Column& out) {
+    Activations<A::SIZE> record(x);
+    float levels = 127;
+    auto limit = [&](float sum, int most) {
+      if (sum > 0) levels = std::min(levels, std::floor(record.peak / sum * float(most)));
+    };
+    if constexpr (TERMS * LARGEST * 127 > INT16_MAX) {
+      limit(largest_word(x), INT16_MAX / LARGEST - TERMS / 2);  // less what rounding may add
+    }
+    if constexpr (!VNNI && 2 * TOP_BYTE * 127 > INT16_MAX) {  // `dot_byte_pairs` would saturate
+      limit(record.largest_pair(), INT16_MAX / TOP_BYTE - 1);
+    }
+    int16_t words[A::SIZE];
+    record.round_to(words, out.scale = record.peak / levels + record.mass * 0);
+    for (int part = 0, size = 4 * A::STEPS; part < A::PARTS; part++) {
+      auto [low, high] = narrow<4 * A::STEPS>(words + size * part, out.q + size * part);
+      out.start[part] =
+          A::IN_WORDS ? uint16_t(-ZERO * low) | -ZERO * high << 16 : -ZERO * (low + high);
+      if constexpr (A::HAS_OFFSETS) out.sum[part] = out.scale * float(low + high);
+    }
+  }
+
+  // The largest sum of magnitudes that goes into one word.
+  INLINE static float largest_word(const float* x) {
+    Floats top = 0.0f;
+    for (int first = 0; first < A::PARTS; first += LANES) {
+      Floats low = 0.0f, high = 0.0f;
+      for (int step = 0; step < A::STEPS; step++) {
+        auto [a, b, c, d] = transposed(
+            [&](int lane) { return x + 4 * ((first + lane) % A::PARTS * A::STEPS + step); });
+        low = low + (abs(as_floats(a)) + abs(as_floats(b)));
+        high = high + (abs(as_floats(c)) + abs(as_floats(d)));
+      }
+      top = max(top, A::IN_WORDS ? max(low, high) : low + high);
+    }
+    return largest(top);
+  }
+};
+
 // Weights and activations are 16-bit integers, and no weight is larger than PEAK. Activations are
 // scaled by the sum of their magnitudes, as finely as a 32-bit dot product allows.
-template <int PEAK>
 struct Words {
+  static constexpr int PEAK = 1 << 14;
   static constexpr int SIZE = 32, PARTS = 1, STEPS = SIZE / 2;
+  static constexpr bool HAS_OFFSETS = false;
+  using Arithmetic = Words;
   using Dot = Ints;
+  using Total = Ints;
 
   struct Tile {
     Ints q[STEPS];  // of each four weights, the even two and then the odd two
@@ -150,7 +237,10 @@ struct Words {
 
 struct Singles {
   static constexpr int SIZE = 32, PARTS = 1, STEPS = SIZE;
+  static constexpr bool HAS_OFFSETS = false;
+  using Arithmetic = Singles;
   using Dot = Floats;
+  using Total = Floats;
 
   struct Tile {
     Floats q[STEPS];

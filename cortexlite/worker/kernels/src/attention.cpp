@@ -57,6 +57,7 @@ class Attention : public Step {
     apart_ = int(tiles_.size()) * heads_ < wanted_items && segments_ > 1 &&
              partials * padded_size_ * sizeof(float) <= MAX_SEGMENT_BYTES;
     if (apart_) {
+      stages = 2;
       segment_weights_ = shared.add<Weight>(partials);
       segment_values_ = shared.add<float>(partials * padded_size_);
     }
@@ -73,17 +74,17 @@ class Attention : public Step {
     total_values_ = own.add<float>(rows * padded_size_);
   }
 
-  void run(Thread& thread) const override {
+  void run(int stage, const Thread& thread) const override {
     int64_t items = int64_t(tiles_.size()) * heads_;
     const Scratch& scratch = thread.own();
     auto unit = [&](int64_t item) { return Unit{tiles_[item / heads_], int(item % heads_)}; };
     if (!apart_) {
       return thread.share(items, [&](int64_t item) { attend(unit(item), scratch); });
     }
+    if (stage == 1) return thread.share(items, [&](int64_t item) { gather(unit(item), thread); });
     thread.share(items * segments_, [&](int64_t item) {
       attend_apart(unit(item % items), int(item / items), thread);
     });
-    thread.split(items, [&](int64_t item) { gather(unit(item), thread); });
   }
 
  private:

@@ -6,13 +6,18 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <new>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "attention.h"
+#include "formats.h"
 #include "product.h"
+#include "recurrent.h"
 #include "rows.h"
+#include "untouched.h"
 
 namespace kernels {
 namespace {
@@ -24,20 +29,20 @@ using Nodes = std::span<Tensor*>;
 std::atomic<int64_t> nodes_computed;
 thread_local int64_t batch_dependent_nodes;
 
-bool does_nothing(const Tensor& node) {
-  bool view = node.op == Op::NONE || node.op == Op::RESHAPE || node.op == Op::VIEW ||
-              node.op == Op::PERMUTE || node.op == Op::TRANSPOSE;
-  return view || !(node.flags & ggml::TENSOR_FLAG_COMPUTE) || !node.ne[0] || !node.rows();
-}
-
 bool joins(const Tensor& product, const Tensor& node) {
-  return !does_nothing(node) && is_our_product(node) && are_siblings(product, node);
+  return !node.does_nothing() && is_our_product(node) && are_siblings(product, node);
 }
 
 // Consecutive steps, as one node of the inner backend's graph.
 struct Run {
+  struct Stage {
+    const Step* step;
+    int index;        // within the step
+    uint32_t number;  // within the team's life
+  };
   Team& team;
-  std::vector<std::unique_ptr<Step>> steps;
+  std::vector<Stage> stages;
+  Gate gate;
   Tensor node{};
 
   explicit Run(Team& team) : team(team) {
@@ -49,10 +54,12 @@ struct Run {
   }
 
   static void compute(Tensor*, int index, int count, void* self) {
-    const Run& run = *static_cast<Run*>(self);
+    Run& run = *static_cast<Run*>(self);
     FlushDenormals flush;
-    Thread thread(run.team, index, count);
-    for (const auto& step : run.steps) step->run(thread);
+    for (uint32_t open; (open = run.gate.enter()) < run.stages.size(); run.gate.leave(open)) {
+      const Stage& stage = run.stages[open];
+      stage.step->run(stage.index, Thread(run.team, index, count, stage.number));
+    }
   }
 };
 
@@ -60,7 +67,7 @@ struct Run {
 struct Wrapper : ggml::Backend {
   ggml::Backend* inner;
   Team team;
-  std::map<const void*, Positions> positions;  // by the cache's address
+  std::map<const void*, Positions> positions;  // by the address of the first layer's cache
   std::vector<Positions::Place> early;         // of cells that were restored before the first graph
   std::vector<Positions::Place> exported;
 
@@ -85,13 +92,19 @@ class Plan {
   size_t take(Nodes rest) {
     const Tensor& node = *rest[0];
     size_t count = 1;
-    if (does_nothing(node)) {
+    if (node.does_nothing()) {
       return count;
     } else if (is_our_product(node)) {
       while (count < rest.size() && joins(node, *rest[count])) count++;
       add(plan_products(rest.first(count)), count);
     } else if (const KeyMap* keys = is_our_attention(node) ? keys_of(node) : nullptr) {
       add(plan_attention(node, *keys, threads_), count);
+    } else if (auto found = in_place_.find(&node); found != in_place_.end()) {
+      if (&node == found->second.net) add(plan_delta_net(node, &found->second), 3);
+    } else if (auto state = find_state_in_place(rest)) {
+      in_place_.emplace(state->net, *state), in_place_.emplace(state->store, *state);
+    } else if (auto step = plan_recurrent(node)) {
+      add(std::move(step), count);
     } else if (chain_ && chain_->add(node)) {
       nodes_computed++;
     } else if (auto chain = std::make_unique<RowChain>(rotations_, threads_); chain->add(node)) {
@@ -113,7 +126,10 @@ class Plan {
     if (runs_.empty() || nodes.back() != &runs_.back().node) {
       nodes.push_back(&runs_.emplace_back(team).node);
     }
-    runs_.back().steps.push_back(std::move(step));
+    for (int stage = 0; stage < step->stages; stage++) {
+      runs_.back().stages.push_back({step.get(), stage, ++team.stages});
+    }
+    steps_.push_back(std::move(step));
     nodes_computed.fetch_add(count, std::memory_order_relaxed);
   }
 
@@ -133,32 +149,53 @@ class Plan {
     return entry->second ? &*entry->second : nullptr;
   }
 
-  // The positions of a cache's cells, less those that this graph overwrites.
+  // The positions of a cache's cells, less those that this graph overwrites. Layers that store into
+  // the same cells share them, and so do layers that read another's cache, as Gemma 4's last do.
   Positions& positions_in(const Tensor& keys) {
     const Tensor& cache = keys.root();
+    const Tensor* written = cells_written_in(cache);
+    auto stores = [&](const Tensor* node) { return is_store(*node) && node->src[1] == written; };
+    const Tensor *first = &cache, *last = &cache;
+    if (written) {
+      first = (*std::find_if(graph_.begin(), graph_.end(), stores))->view_src;
+      last = (*std::find_if(graph_.rbegin(), graph_.rend(), stores))->view_src;
+    }
     int64_t cells = std::max(cache.ne[1], keys.ne[1]);
-    Positions& positions = backend_.positions.try_emplace(cache.data, 0).first->second;
+    Positions& positions = backend_.positions.try_emplace(first->data, 0).first->second;
     if (positions.size() < cells) {
-      positions = Positions(cells, cache);
+      positions = Positions(cells, *first, *last);
       positions.adopt(backend_.early);
     }
-    for (const Tensor* node : graph_) {
-      if (node->op != Op::SET_ROWS || node->view_src != &cache) continue;
-      const Tensor& written = *node->src[1];
-      if (written.op != Op::NONE || written.type != ggml::Type::I64) continue;
-      for (int64_t cell : std::span(written.row<int64_t>(0), written.ne[0])) {
+    if (written && refreshed_.insert(&positions).second) {
+      for (int64_t cell : std::span(written->row<int64_t>(0), written->ne[0])) {
         if (cell < cells) positions.forget(cell);
       }
     }
     return positions;
   }
 
+  static bool is_store(const Tensor& node) {
+    return node.op == Op::SET_ROWS && node.view_src && node.src[1]->op == Op::NONE &&
+           node.src[1]->type == ggml::Type::I64;
+  }
+
+  // The list of the cells that this graph stores into, if it does.
+  const Tensor* cells_written_in(const Tensor& cache) const {
+    for (const Tensor* node : graph_) {
+      if (is_store(*node) && node->view_src == &cache) return node->src[1];
+    }
+    return nullptr;
+  }
+
   Wrapper& backend_;
   Nodes graph_;
   int threads_;
+  std::vector<std::unique_ptr<Step>> steps_;
   std::deque<Run> runs_;
-  RowChain* chain_ = nullptr;  // the last step, if more nodes may join it
+  RowChain* chain_ = nullptr;                       // the last step, if more nodes may join it
+  std::map<const Tensor*, StateInPlace> in_place_;  // by its delta net, and by its store
   Rotations rotations_;
+  std::set<const Positions*> refreshed_;
   std::deque<KeyMap> unmasked_;
   std::map<std::pair<const Tensor*, const Tensor*>, std::optional<KeyMap>> maps_;
 };
@@ -191,7 +228,7 @@ void order_graph(ggml::Backend*, ggml::Graph* graph, void*) {
   batch_dependent_nodes += std::count_if(first, end, depends_on_batch);
   while (first < end) {
     const Tensor& product = **first++;
-    if (does_nothing(product) || !is_our_product(product)) continue;
+    if (product.does_nothing() || !is_our_product(product)) continue;
     first = std::stable_partition(first, first + std::min(REACH, end - first), [&](Tensor* node) {
       return joins(product, *node) && node->src[0]->op == Op::NONE;
     });
@@ -221,8 +258,18 @@ ggml::Backend* init_backend(ggml::Device* device, const char* params) {
 // Whether the backends that this thread makes from ggml's CPU device get our kernels.
 EXPORT void wrap_backends(ggml::Device* cpu, bool on) {
   using namespace kernels;
-  [[maybe_unused]] static auto once = init_inner = std::exchange(cpu->init_backend, init_backend);
+  static std::once_flag once;
+  std::call_once(once, [&] {
+    init_inner = std::exchange(cpu->init_backend, init_backend);
+    leave_buffers_untouched(cpu);
+  });
   wrapping = on;
+}
+
+// Called before any graph. It is given `ggml_get_type_traits`.
+EXPORT void learn_codebooks(const ggml::TypeTraits* (*traits_of)(ggml::Type)) {
+  static std::once_flag once;
+  std::call_once(once, kernels::learn_formats, traits_of);
 }
 
 EXPORT kernels::Wrapper* newest_backend() { return kernels::newest; }

@@ -17,21 +17,32 @@ bool agree(const int32_t* page, std::span<const int32_t> cells) {
 
 }  // namespace
 
+// RoPE turns a key's first values, or with MLA its last. A first layer without RoPE gives a token
+// the same key wherever it stands, and the last layer's tells those apart.
 uint64_t Positions::key_of(int64_t cell) const {
-  uint64_t words[8] = {}, hash = 0;  // a key's first values vary most with position, under RoPE
-  std::memcpy(words, cache_.row(cell), std::min(sizeof words, cache_.nb[1]));
-  for (uint64_t word : words) hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29);
+  uint64_t hash = 0;
+  for (const ggml::Tensor& cache : caches_) {
+    uint64_t words[16] = {};
+    size_t bytes = std::min(sizeof words / 2, cache.nb[1]);
+    std::memcpy(words, cache.row(cell), bytes);
+    std::memcpy(words + 8, cache.row(cell + 1) - bytes, bytes);
+    for (uint64_t word : words) hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29);
+  }
   return hash;
 }
 
+int64_t Positions::keyed_cells() const {
+  return std::min({size(), caches_[0].ne[1], caches_[1].ne[1]});
+}
+
 void Positions::list(std::vector<Place>& places) const {
-  for (int64_t cell = 0; cell < std::min(size(), cache_.ne[1]); cell++) {
+  for (int64_t cell = 0; cell < keyed_cells(); cell++) {
     if (of_cell_[cell] != UNKNOWN) places.push_back({key_of(cell), of_cell_[cell]});
   }
 }
 
 void Positions::adopt(std::span<const Place> sorted) {
-  for (int64_t cell = 0; !sorted.empty() && cell < std::min(size(), cache_.ne[1]); cell++) {
+  for (int64_t cell = 0; !sorted.empty() && cell < keyed_cells(); cell++) {
     uint64_t key = key_of(cell);
     auto found = std::ranges::lower_bound(sorted, key, {}, &Place::key);
     if (found != sorted.end() && found->key == key) of_cell_[cell] = int32_t(found->position);

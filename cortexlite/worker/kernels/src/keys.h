@@ -29,7 +29,8 @@ class Positions {
   };
 
   explicit Positions(int64_t cells) : of_cell_(cells, UNKNOWN) {}
-  Positions(int64_t cells, const ggml::Tensor& cache) : of_cell_(cells, UNKNOWN), cache_(cache) {}
+  Positions(int64_t cells, const ggml::Tensor& first_layer, const ggml::Tensor& last_layer)
+      : of_cell_(cells, UNKNOWN), caches_{first_layer, last_layer} {}
   void list(std::vector<Place>& places) const;
   void adopt(std::span<const Place> sorted);
   int64_t size() const { return int64_t(of_cell_.size()); }
@@ -41,9 +42,10 @@ class Positions {
  private:
   static constexpr int32_t UNKNOWN = -1;
   uint64_t key_of(int64_t cell) const;
+  int64_t keyed_cells() const;
 
   std::vector<int32_t> of_cell_;
-  ggml::Tensor cache_{};
+  ggml::Tensor caches_[2] = {};
 };
 
 // A mask, as pages. A page's `place` is its index in its sequence.

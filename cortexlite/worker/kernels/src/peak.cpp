@@ -31,7 +31,7 @@ EXPORT int64_t spin_words(int64_t rounds) { return spin<F16>(rounds); }
 EXPORT int64_t spin_floats(int64_t rounds) { return spin<F32>(rounds); }
 
 EXPORT float read_memory(const float* data, int64_t count) {
-  constexpr int STREAMS = 4, LINE = CACHE_LINE / sizeof(float), AHEAD = 32 * LINE;
+  constexpr int STREAMS = 8, LINE = CACHE_LINE / sizeof(float), AHEAD = 32 * LINE;
   int64_t part = count / STREAMS;
   Floats sum = 0.0f;
   for (int64_t at = 0; at + AHEAD < part; at += LINE) {

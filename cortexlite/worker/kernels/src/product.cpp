@@ -1,102 +1,77 @@
 #include "product.h"
 
-#include "panel.h"
+#include <utility>
+
+#include "formats.h"
 
 namespace kernels {
 namespace {
 
 using ggml::Op;
 using ggml::Tensor;
-using ggml::Type;
-
-// The weight types that we take. Any other stays with llama.cpp.
-template <class Visit>
-bool with_unpacker(Type type, Visit visit) {
-  switch (type) {
-    case Type::Q4_0: return visit(Q4_0());
-    case Type::Q5_0: return visit(Q5_0());
-    case Type::Q8_0: return visit(Q8_0());
-    case Type::Q4_K: return visit(Q4_K());
-    case Type::Q5_K: return visit(Q5_K());
-    case Type::Q6_K: return visit(Q6_K());
-    case Type::MXFP4: return visit(MXFP4());
-    case Type::F16: return visit(F16());
-    case Type::BF16: return visit(BF16());
-    case Type::F32: return visit(F32());
-    default: return false;
-  }
-}
 
 // The weights are a stack of matrices, such as experts, and each column of the result is routed to
 // one of them. A plain product is the case of one matrix.
-template <class W>
 class Products : public Step {
  public:
   explicit Products(std::span<Tensor* const> nodes)
       : nodes_(nodes.begin(), nodes.end()),
         first_(*nodes[0]),
+        format_(*format_of(first_.src[0]->type)),
         depth_(int(first_.src[0]->ne[0])),
-        records_(ceil_div(depth_, W::SIZE)),
+        records_(ceil_div(depth_, format_.size)),
         matrices_(int(first_.src[0]->ne[2])),
         columns_(int(first_.rows())),
-        row_bytes_(size_t(records_) * W::BYTES) {
-    // Every thread quantises a lone column for itself, which is quicker than a barrier.
-    quantised_ = (columns_ == 1 ? own : shared).template add<Column>(size_t(columns_) * records_);
-    tiles_ = own.add<Chunk<W>>(1);
-    sums_ = own.add<Sums>(columns_);
+        row_bytes_(size_t(records_) * format_.bytes) {
+    // Every thread quantises a lone column for itself, which is quicker than a stage for that.
+    stages = columns_ == 1 ? 1 : 2;
+    quantised_ = (stages == 1 ? own : shared).add<char>(format_.column_bytes * records_ * columns_);
+    block_scratch_ = own.add<char>(block_scratch_bytes(columns_));
+    results_ = own.add<float*>(columns_);
     padded_ = own.add<char>(PANEL_ROWS * row_bytes_);
-    padded_column_ = own.add<float>(ragged() ? records_ * W::SIZE : 0);
+    padded_results_ = own.add<float>(size_t(PANEL_ROWS) * columns_);
+    padded_column_ = own.add<float>(ragged() ? records_ * format_.size : 0);
     routes_ = own.add<Route>(columns_);
     groups_ = own.add<Group>(matrices_);
     used_ = own.add<int>(matrices_);
   }
 
-  void run(Thread& thread) const override {
-    const Scratch& scratch = thread.own();
-    auto [routed, used] = route(thread);
-    auto quantise = [&](int64_t index) {
-      const Route& r = routes_.in(scratch)[index];
-      const Tensor& x = *first_.src[1];
-      const Group& group = groups_.in(scratch)[r.matrix];
-      const float* column = x.row<float>(r.i1 % x.ne[1], r.i2);
-      if (ragged()) {
-        float* padded = padded_column_.in(scratch);
-        std::fill(std::copy_n(column, depth_, padded), padded + records_ * W::SIZE, 0.0f);
-        column = padded;
-      }
-      columns_of(group, thread).quantise(int(index) - group.first, column);
-    };
-    if (columns_ > 1) {
-      thread.split(routed, quantise);
-    } else if (routed) {
-      quantise(0);
+  void run(int stage, const Thread& thread) const override {
+    int used = route(thread.own());
+    if (stage + 1 < stages) {
+      return thread.share(columns_, [&](int64_t index) { prepare(int(index), thread); });
     }
-    int64_t panels = 0;
-    for (const Tensor* node : nodes_) panels += panels_in(*node) * used;
-    thread.share(panels, [&](int64_t item) {
-      Panel next = find(std::min(item + 1, panels - 1), used, scratch);
-      compute(find(item, used, scratch), next.weights, thread);
+    if (stages == 1) prepare(0, thread);
+    // Work is shared out in panels, or in tiles if few matrices have more than two columns.
+    int height = columns_ <= 2 * used ? LANES : PANEL_ROWS;
+    int64_t items = 0;
+    for (const Tensor* node : nodes_) items += ceil_div<int64_t>(node->ne[0], height) * used;
+    thread.share_ranges(items, [&](int64_t item, int64_t end) {
+      for (Place place = find(item, height, used, thread.own()), next; item < end; place = next) {
+        int64_t rows = std::min(place.rows_left, (end - item) * height);
+        item += ceil_div<int64_t>(rows, height);
+        next = find(std::min(item, items - 1), height, used, thread.own());
+        compute(place, rows, next.weights, thread);
+      }
     });
   }
 
  private:
-  using Column = typename W::Column;
   struct Route {
     int matrix, i1, i2;
   };
   struct Group {  // the routes to one matrix
     int first, count;
   };
-  struct Panel {
-    const Tensor* node = nullptr;
-    const char* weights = nullptr;
-    int matrix = 0, first_row = 0, rows = 0;
+  struct Place {  // in the weights
+    const Tensor* node;
+    const char* weights;
+    int matrix;
+    int64_t first_row, rows_left;
   };
 
   // Rows of floats may end in mid-record, as an adapter's of rank 8 do. Zeros then fill it.
-  bool ragged() const { return depth_ % W::SIZE != 0; }
-
-  static int64_t panels_in(const Tensor& node) { return ceil_div<int64_t>(node.ne[0], PANEL_ROWS); }
+  bool ragged() const { return depth_ % format_.size != 0; }
 
   template <class Visit>
   void each_route(Visit visit) const {
@@ -109,81 +84,105 @@ class Products : public Step {
     }
   }
 
-  // Sorts the columns by matrix. Returns how many have one, and how many matrices they use.
-  std::pair<int, int> route(const Thread& thread) const {
-    Group* groups = groups_.in(thread.own());
+  // Sorts the columns by matrix, and returns how many matrices they use. A mixture's slots that
+  // were left empty have no matrix, and come last.
+  int route(const Scratch& scratch) const {
+    Group* groups = groups_.in(scratch);
     std::fill_n(groups, matrices_, Group());
     each_route([&](Route r) {
-      if (r.matrix >= 0) {
-        groups[r.matrix].count++;
-      } else if (thread.leads()) {  // an expert's slot that is left empty
-        for (const Tensor* node : nodes_) std::fill_n(node->row<float>(r.i1, r.i2), node->ne[0], 0);
-      }
+      if (r.matrix >= 0) groups[r.matrix].count++;
     });
     int routed = 0, used = 0;
     for (int matrix = 0; matrix < matrices_; matrix++) {
-      if (groups[matrix].count) used_.in(thread.own())[used++] = matrix;
+      if (groups[matrix].count) used_.in(scratch)[used++] = matrix;
       groups[matrix].first = routed;
       routed += std::exchange(groups[matrix].count, 0);
     }
     each_route([&](Route r) {
-      if (r.matrix < 0) return;
-      Group& group = groups[r.matrix];
-      routes_.in(thread.own())[group.first + group.count++] = r;
+      int index = r.matrix < 0 ? routed++ : groups[r.matrix].first + groups[r.matrix].count++;
+      routes_.in(scratch)[index] = r;
     });
-    return {routed, used};
+    return used;
   }
 
-  Columns<W> columns_of(const Group& group, const Thread& thread) const {
-    Column* all = quantised_.in(columns_ == 1 ? thread.own() : thread.shared());
-    return {all + size_t(group.first) * records_, group.count, records_};
-  }
-
-  // Panels are numbered by node, then matrix, then row.
-  Panel find(int64_t item, int used, const Scratch& scratch) const {
-    auto node = nodes_.begin();
-    while (item >= panels_in(**node) * used) item -= panels_in(**node++) * used;
-    const Tensor& weights = *(*node)->src[0];
-    int matrix = used_.in(scratch)[item / panels_in(**node)];
-    int row = int(item % panels_in(**node)) * PANEL_ROWS;
-    int rows = std::min(PANEL_ROWS, int(weights.ne[1]) - row);
-    return {*node, weights.row(row, matrix), matrix, row, rows};
-  }
-
-  void compute(Panel panel, const char* next, const Thread& thread) const {
+  // Quantises a route's column, or gives an empty slot its zeros.
+  void prepare(int index, const Thread& thread) const {
     const Scratch& scratch = thread.own();
-    if (panel.rows < PANEL_ROWS || ragged()) {
-      char* padded = padded_.in(scratch);
-      size_t stored = first_.src[0]->nb[1];
-      std::fill_n(padded, PANEL_ROWS * row_bytes_, 0);
-      for (int row = 0; row < panel.rows; row++) {
-        std::copy_n(panel.weights + row * stored, stored, padded + row * row_bytes_);
-      }
-      panel.weights = padded;
+    const Route& r = routes_.in(scratch)[index];
+    if (r.matrix < 0) {
+      for (const Tensor* node : nodes_) std::fill_n(node->row<float>(r.i1, r.i2), node->ne[0], 0);
+      return;
     }
-    const Group& group = groups_.in(scratch)[panel.matrix];
+    const Tensor& x = *first_.src[1];
+    const Group& group = groups_.in(scratch)[r.matrix];
+    const float* column = x.row<float>(r.i1 % x.ne[1], r.i2);
+    if (ragged()) {
+      float* padded = padded_column_.in(scratch);
+      std::fill(std::copy_n(column, depth_, padded), padded + records_ * format_.size, 0.0f);
+      column = padded;
+    }
+    format_.quantise(columns_of(group, thread), index - group.first, column);
+  }
+
+  Quantities columns_of(const Group& group, const Thread& thread) const {
+    char* all = quantised_.in(stages == 1 ? thread.own() : thread.shared());
+    return {all + format_.column_bytes * records_ * group.first, group.count, records_};
+  }
+
+  // Items of `height` rows are numbered by node, then matrix, then row.
+  Place find(int64_t item, int height, int used, const Scratch& scratch) const {
+    auto node = nodes_.begin();
+    auto items = [&] { return ceil_div<int64_t>((*node)->ne[0], height); };  // in each matrix
+    for (; item >= items() * used; ++node) item -= items() * used;
+    const Tensor& weights = *(*node)->src[0];
+    int matrix = used_.in(scratch)[item / items()];
+    int64_t row = item % items() * height;
+    return {*node, weights.row(row, matrix), matrix, row, weights.ne[1] - row};
+  }
+
+  void compute(Place place, int64_t rows, const char* next, const Thread& thread) const {
+    const Scratch& scratch = thread.own();
+    const Group& group = groups_.in(scratch)[place.matrix];
     const Route* routes = routes_.in(scratch) + group.first;
-    auto write = [&](int column, const Sums& sums) {
-      float* to = panel.node->template row<float>(routes[column].i1, routes[column].i2);
-      if (panel.rows == PANEL_ROWS) {
-        for (int t = 0; t < PANEL_TILES; t++) store(to + panel.first_row + t * LANES, sums[t]);
-      } else {
-        std::memcpy(to + panel.first_row, sums, panel.rows * sizeof(float));
-      }
+    auto result = [&](int c) {
+      return place.node->row<float>(routes[c].i1, routes[c].i2) + place.first_row;
     };
-    multiply_panel<W>({panel.weights, row_bytes_}, columns_of(group, thread), next,
-                      *tiles_.in(scratch), sums_.in(scratch), write);
+    float** results = results_.in(scratch);
+    int tiles = ragged() ? 0 : int(rows / LANES);
+    Block block{place.weights,
+                row_bytes_,
+                tiles,
+                next,
+                columns_of(group, thread),
+                results,
+                block_scratch_.in(scratch)};
+    for (int c = 0; c < group.count; c++) results[c] = result(c);
+    format_.multiply(block);
+    // What is left is copied into whole tiles of whole records.
+    size_t stored = first_.src[0]->nb[1];
+    char* padded = padded_.in(scratch);
+    for (int64_t first = tiles * LANES; first < rows; first += PANEL_ROWS) {
+      int count = int(std::min<int64_t>(rows - first, PANEL_ROWS));
+      block.weights = padded, block.tiles = ceil_div(count, LANES);
+      std::fill_n(padded, block.tiles * LANES * row_bytes_, 0);
+      for (int row = 0; row < count; row++) {
+        std::copy_n(place.weights + (first + row) * stored, stored, padded + row * row_bytes_);
+      }
+      for (int c = 0; c < group.count; c++)
+        results[c] = padded_results_.in(scratch) + c * PANEL_ROWS;
+      format_.multiply(block);
+      for (int c = 0; c < group.count; c++) std::copy_n(results[c], count, result(c) + first);
+    }
   }
 
   std::vector<const Tensor*> nodes_;
   const Tensor& first_;
+  const Format& format_;
   int depth_, records_, matrices_, columns_;
   size_t row_bytes_;
-  Slot<Column> quantised_;
-  Slot<Chunk<W>> tiles_;
-  Slot<Sums> sums_;
-  Slot<char> padded_;
-  Slot<float> padded_column_;
+  Slot<char> quantised_, block_scratch_, padded_;
+  Slot<float*> results_;
+  Slot<float> padded_column_, padded_results_;
   Slot<Route> routes_;
   Slot<Group> groups_;
   Slot<int> used_;
@@ -198,9 +197,8 @@ bool is_our_product(const Tensor& node) {
   if (hint || (precision && precision < ggml::PREC_Q8)) return false;
   if (!weights.given() || weights.root().extra || !x.has_float_rows() || x.ne[3] > 1) return false;
   if (node.op == Op::MUL_MAT_ID && node.src[2]->nb[0] != sizeof(int32_t)) return false;
-  return with_unpacker(weights.type, [&]<class W>(W) {
-    return weights.nb[1] == size_t(weights.ne[0] * W::BYTES / W::SIZE);
-  });
+  const Format* format = format_of(weights.type);
+  return format && weights.nb[1] == size_t(weights.ne[0] * format->bytes / format->size);
 }
 
 bool are_siblings(const Tensor& a, const Tensor& b) {
@@ -209,12 +207,7 @@ bool are_siblings(const Tensor& a, const Tensor& b) {
 }
 
 std::unique_ptr<Step> plan_products(std::span<Tensor* const> siblings) {
-  std::unique_ptr<Step> step;
-  with_unpacker(siblings[0]->src[0]->type, [&]<class W>(W) {
-    step = std::make_unique<Products<W>>(siblings);
-    return true;
-  });
-  return step;
+  return std::make_unique<Products>(siblings);
 }
 
 }  // namespace kernels

@@ -1,10 +1,10 @@
-// How ggml's threads work together on a step: barriers, shared work and scratch memory.
+// How ggml's threads work together on a step: stages, shared work and scratch memory.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "vector.h"
@@ -55,86 +55,107 @@ struct Layout {
 
 // What the threads of one context share.
 struct Team {
-  struct alignas(CACHE_LINE) Counter {
-    std::atomic<int64_t> value{0};
-  };
   struct Member {
-    Counter taken[2];  // items gone from this thread's part of the work
-    Scratch scratch;
+    // A stage's number, above how many items have gone from this thread's part of it.
+    alignas(CACHE_LINE) std::atomic<uint64_t> taken{0};
+    alignas(CACHE_LINE) Scratch scratch;
   };
-  Counter arrived, round;
   Scratch scratch;
   std::vector<Member> members;
+  uint32_t stages = 0;  // that have been given a number
 };
 
+// One thread, in one stage.
 class Thread {
  public:
-  Thread(Team& team, int index, int count) : team_(team), index_(index), count_(count) {}
+  Thread(Team& team, int index, int count, uint32_t stage)
+      : team_(team), index_(index), count_(count), stage_(uint64_t(stage) << 32) {}
 
   const Scratch& own() const { return team_.members[index_].scratch; }
   const Scratch& shared() const { return team_.scratch; }
-  bool leads() const { return index_ == 0; }
 
-  void barrier() {
-    int64_t round = team_.round.value.load(std::memory_order_relaxed);
-    if (team_.arrived.value.fetch_add(1, std::memory_order_acq_rel) == count_ - 1) {
-      team_.arrived.value.store(0, std::memory_order_relaxed);
-      team_.round.value.store(round + 1, std::memory_order_release);
-    }
-    for (int spins = 0; team_.round.value.load(std::memory_order_acquire) == round;) {
-      if (spins < PATIENCE) {
-        spins++, relax();
-      } else {
-        std::this_thread::yield();  // the thread that we wait for may need this core
-      }
-    }
-  }
-
-  // Calls `work` on this thread's even part of [0, items), and then waits for the others.
+  // Calls `work(first, end)` on ranges of [0, items), until none is left. A thread starts on its
+  // own even part and then takes from the others'. So each reads memory in order, and the part of
+  // a slow or absent thread is done by the rest. A stage shares out its work once.
   template <class Work>
-  void split(int64_t items, Work work) {
-    for (int64_t item = start(items, index_); item < start(items, index_ + 1); item++) work(item);
-    barrier();
-  }
-
-  // The same, but a thread that finishes early takes items from the others' parts. So each reads
-  // memory in order, and none waits long for a slower core.
-  template <class Work>
-  void share(int64_t items, Work work) {
+  void share_ranges(int64_t items, Work work) const {
     for (int offset = 0; offset < count_; offset++) {
       int owner = (index_ + offset) % count_;
-      auto& taken = team_.members[owner].taken[turn()].value;
-      int64_t first = start(items, owner), size = start(items, owner + 1) - first;
-      for (int64_t left; (left = size - taken.load(std::memory_order_relaxed)) > 0;) {
-        int64_t bite = ceil_div<int64_t>(left, BITES);
-        int64_t item = taken.fetch_add(bite, std::memory_order_relaxed);
-        for (int64_t end = std::min(size, item + bite); item < end; item++) work(first + item);
+      auto& taken = team_.members[owner].taken;
+      int64_t first = items * owner / count_, size = items * (owner + 1) / count_ - first;
+      for (uint64_t seen = taken.load(std::memory_order_relaxed);;) {
+        int64_t gone = (seen ^ stage_) >> 32 ? 0 : uint32_t(seen);
+        if (gone == size) break;
+        int64_t end = gone + ceil_div<int64_t>(size - gone, BITES);
+        if (!taken.compare_exchange_weak(seen, stage_ | end, std::memory_order_relaxed)) continue;
+        work(first + gone, first + end);
+        seen = taken.load(std::memory_order_relaxed);
       }
     }
-    int used = turn();
-    barrier();
-    team_.members[index_].taken[used].value.store(0, std::memory_order_relaxed);
+  }
+
+  template <class Work>
+  void share(int64_t items, Work work) const {
+    share_ranges(items, [&](int64_t item, int64_t end) {
+      while (item < end) work(item++);
+    });
   }
 
  private:
-  static constexpr int PATIENCE = 1000;
   static constexpr int BITES = 6;  // a thread takes this fraction of what is left of a part
-
-  int64_t start(int64_t items, int thread) const { return items * thread / count_; }
-  // Rounds take turns with two counters, so that one can be reset while the other is in use.
-  int turn() const { return team_.round.value.load(std::memory_order_relaxed) & 1; }
 
   Team& team_;
   int index_, count_;
+  uint64_t stage_;
 };
 
-// One node of a graph, or a few, as we compute it. Every thread calls `run`, which ends in a
-// barrier. A step states its scratch when it is made, so nothing is allocated while it runs.
+// One node of a graph, or a few, as we compute it. It runs in stages, each of which ends before the
+// next begins. Any of the threads may take part in a stage, so none may rely on its own scratch
+// from an earlier one. A step states its scratch when it is made, and allocates nothing as it runs.
 class Step {
  public:
   virtual ~Step() = default;
-  virtual void run(Thread& thread) const = 0;
+  virtual void run(int stage, const Thread& thread) const = 0;
+  int stages = 1;
   Layout own, shared;
+};
+
+// Takes threads through stages in order. Unlike a barrier, it waits only for the threads that have
+// entered a stage, so one that the system has set aside holds up no later stage.
+class Gate {
+ public:
+  // Joins the stage that is open, and returns its index.
+  uint32_t enter() { return uint32_t(state_.fetch_add(1, std::memory_order_acq_rel) >> 32); }
+
+  // For a thread that found no work left. The last one out opens the next stage.
+  void leave(uint32_t stage) {
+    uint64_t empty = uint64_t(stage) << 32;
+    if (state_.fetch_sub(1, std::memory_order_acq_rel) - 1 == empty &&
+        state_.compare_exchange_strong(empty, uint64_t(stage + 1) << 32)) {
+      ended_.fetch_add(1);
+      if (sleepers_.load()) ended_.notify_all();
+    } else {
+      await(stage);
+    }
+  }
+
+ private:
+  // Spinning longer would keep the system from moving the thread that we wait for to this core.
+  static constexpr std::chrono::microseconds PATIENCE{100};
+
+  void await(uint32_t stage) {
+    using Clock = std::chrono::steady_clock;
+    auto since = Clock::now();
+    for (uint32_t ended, spins = 1; (ended = ended_.load()) <= stage; spins++) {
+      relax();
+      if (spins % 64 || Clock::now() - since < PATIENCE) continue;
+      sleepers_++, ended_.wait(ended), sleepers_--;
+    }
+  }
+
+  alignas(CACHE_LINE) std::atomic<uint64_t> state_{0};  // the open stage, above its threads' count
+  alignas(CACHE_LINE) std::atomic<uint32_t> ended_{0};
+  std::atomic<int> sleepers_{0};
 };
 
 }  // namespace kernels

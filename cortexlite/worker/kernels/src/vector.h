@@ -60,6 +60,28 @@ struct Ints {
   INLINE Ints(int32_t value) : raw(MM(set1_epi32)(value)) {}
 };
 
+// Keeps a sum in its register. Without it gcc reorders integer sums, and then spills them.
+template <class Vector>
+INLINE void pin([[maybe_unused]] Vector& x) {
+#if defined(__GNUC__) && !defined(KERNELS_EMULATED)
+  asm volatile("" : "+v"(x.raw));
+#endif
+}
+
+// Keeps gcc from working out many addresses ahead of a loop, and then spilling them.
+INLINE void pin([[maybe_unused]] const char*& address) {
+#ifdef __GNUC__
+  asm volatile("" : "+r"(address));
+#endif
+}
+
+// Stops the compiler from shadowing an array in registers that it does not have.
+INLINE void keep_in_memory([[maybe_unused]] void* array) {
+#ifdef __GNUC__
+  asm volatile("" : : "r"(array) : "memory");
+#endif
+}
+
 INLINE Floats load(const float* from) { return MM(loadu_ps)(from); }
 INLINE void store(float* to, Floats x) { MM(storeu_ps)(to, x.raw); }
 INLINE Floats operator+(Floats a, Floats b) { return MM(add_ps)(a.raw, b.raw); }
@@ -72,7 +94,10 @@ INLINE Floats max(Floats a, Floats b) { return MM(max_ps)(a.raw, b.raw); }
 INLINE Floats min(Floats a, Floats b) { return MM(min_ps)(a.raw, b.raw); }
 
 INLINE Ints operator+(Ints a, Ints b) { return MM(add_epi32)(a.raw, b.raw); }
-INLINE Ints operator*(Ints a, Ints b) { return MM(mullo_epi32)(a.raw, b.raw); }
+INLINE Ints operator*(Ints a, Ints b) {
+  pin(b);  // else gcc turns a constant into many shifts and sums
+  return MM(mullo_epi32)(a.raw, b.raw);
+}
 INLINE Ints operator&(Ints a, Ints b) { return MM_BITS(and_)(a.raw, b.raw); }
 INLINE Ints operator|(Ints a, Ints b) { return MM_BITS(or_)(a.raw, b.raw); }
 INLINE Ints operator^(Ints a, Ints b) { return MM_BITS(xor_)(a.raw, b.raw); }
@@ -92,14 +117,16 @@ INLINE Floats swap_neighbours(Floats a) { return MM(permute_ps)(a.raw, 0xb1); }
 // These see a lane as two 16-bit words, or as four bytes.
 INLINE Ints add_words(Ints a, Ints b) { return MM(add_epi16)(a.raw, b.raw); }
 INLINE Ints max_words(Ints a, Ints b) { return MM(max_epu16)(a.raw, b.raw); }
-INLINE Ints shift_words_left(Ints a, int n) { return MM(slli_epi16)(a.raw, n); }
 INLINE Ints dot_words(Ints a, Ints b) { return MM(madd_epi16)(a.raw, b.raw); }
 // Unsigned bytes by signed ones, with neighbouring products added into a word.
 INLINE Ints dot_byte_pairs(Ints a, Ints b) { return MM(maddubs_epi16)(a.raw, b.raw); }
 
 #if defined(KERNELS_AVX2) || defined(KERNELS_AVX512BW)
 INLINE Ints add_dot_words(Ints sum, Ints a, Ints b) { return sum + dot_words(a, b); }
-Ints add_dot_bytes(Ints sum, Ints a, Ints b);  // VNNI alone has it
+// Unlike VNNI's, this saturates where two neighbouring products overflow a word.
+INLINE Ints add_dot_bytes(Ints sum, Ints a, Ints b) {
+  return sum + dot_words(dot_byte_pairs(a, b), 0x00010001);
+}
 #elif defined(KERNELS_AVXVNNI)
 INLINE Ints add_dot_words(Ints sum, Ints a, Ints b) {
   return _mm256_dpwssd_avx_epi32(sum.raw, a.raw, b.raw);
@@ -120,16 +147,27 @@ INLINE __m128i load16(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
 }
 
+INLINE void store16(void* to, __m128i x) { _mm_storeu_si128(static_cast<__m128i*>(to), x); }
+
 #ifdef KERNELS_WIDE
 
 // Sixteen bytes from each of the rows `first`, `first + step` and so on.
 template <class Row>
 INLINE RawInts load_quarters(Row row, int first, int step = 4) {
   RawInts x = _mm512_castsi128_si512(load16(row(first)));
-  x = _mm512_inserti32x4(x, load16(row(first + step)), 1);
-  x = _mm512_inserti32x4(x, load16(row(first + 2 * step)), 2);
-  return _mm512_inserti32x4(x, load16(row(first + 3 * step)), 3);
+  // From memory, a masked broadcast is one micro-operation, where an insert is two.
+  x = _mm512_mask_broadcast_i32x4(x, 0x00f0, load16(row(first + step)));
+  x = _mm512_mask_broadcast_i32x4(x, 0x0f00, load16(row(first + 2 * step)));
+  return _mm512_mask_broadcast_i32x4(x, 0xf000, load16(row(first + 3 * step)));
 }
+template <class Row>
+INLINE void store_quarters(Row row, int first, RawInts x) {
+  store16(row(first), _mm512_castsi512_si128(x));
+  store16(row(first + 4), _mm512_extracti32x4_epi32(x, 1));
+  store16(row(first + 8), _mm512_extracti32x4_epi32(x, 2));
+  store16(row(first + 12), _mm512_extracti32x4_epi32(x, 3));
+}
+INLINE RawInts in_each_quarter(__m128i x) { return _mm512_broadcast_i32x4(x); }
 INLINE Floats load_halves(const void* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
 }
@@ -158,6 +196,13 @@ INLINE void store_words(void* to, Ints a, Ints b) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(a.raw));
   _mm256_storeu_si256(static_cast<__m256i*>(to) + 1, _mm512_cvtepi32_epi16(b.raw));
 }
+// The first `count` floats, and then zeros. No other memory is touched.
+INLINE Floats load_first(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(__mmask16((1 << count) - 1), from);
+}
+INLINE void store_first(float* to, int count, Floats x) {
+  _mm512_mask_storeu_ps(to, __mmask16((1 << count) - 1), x.raw);
+}
 INLINE __m256 low_half(Floats x) { return _mm512_castps512_ps256(x.raw); }
 INLINE __m256 high_half(Floats x) { return _mm512_extractf32x8_ps(x.raw, 1); }
 INLINE __m256 fold_sum(Floats x) { return _mm256_add_ps(low_half(x), high_half(x)); }
@@ -170,6 +215,12 @@ INLINE RawInts load_quarters(Row row, int first, int step = 4) {
   return _mm256_inserti128_si256(_mm256_castsi128_si256(load16(row(first))),
                                  load16(row(first + step)), 1);
 }
+template <class Row>
+INLINE void store_quarters(Row row, int first, RawInts x) {
+  store16(row(first), _mm256_castsi256_si128(x));
+  store16(row(first + 4), _mm256_extracti128_si256(x, 1));
+}
+INLINE RawInts in_each_quarter(__m128i x) { return _mm256_broadcastsi128_si256(x); }
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load16(from)); }
 INLINE void store_halves(void* to, Floats x) {
   _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(x.raw, _MM_FROUND_TO_NEAREST_INT));
@@ -197,6 +248,15 @@ INLINE Floats select(uint64_t bits, Floats x, Floats other) {
 INLINE void store_words(void* to, Ints a, Ints b) {
   _mm256_storeu_si256(static_cast<RawInts*>(to),
                       _mm256_permute4x64_epi64(_mm256_packs_epi32(a.raw, b.raw), 0xd8));
+}
+INLINE RawInts first_lanes(int count) {
+  return _mm256_cmpgt_epi32(Ints(count).raw, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+INLINE Floats load_first(const float* from, int count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+INLINE void store_first(float* to, int count, Floats x) {
+  _mm256_maskstore_ps(to, first_lanes(count), x.raw);
 }
 INLINE __m256 fold_sum(Floats x) { return x.raw; }
 INLINE __m256 fold_max(Floats x) { return x.raw; }
@@ -232,7 +292,16 @@ INLINE std::array<Ints, 4> transposed(Row row) {
                      load_quarters(row, 3));
 }
 
-// The same for twice as many rows. Vector i has the i-th word of them all.
+// The reverse: writes sixteen bytes at `row(i)` for LANES rows.
+template <class Row>
+INLINE void store_transposed(Row row, const std::array<Floats, 4>& x) {
+  auto rows =
+      interleaved(as_ints(x[0]).raw, as_ints(x[1]).raw, as_ints(x[2]).raw, as_ints(x[3]).raw);
+  UNROLL
+  for (int i = 0; i < 4; i++) store_quarters(row, i, rows[i].raw);
+}
+
+// `transposed` for twice as many rows. Vector i has the i-th word of them all.
 template <class Row>
 INLINE std::array<Ints, 8> transposed_words(Row row) {
   RawInts low[4], high[4];
@@ -248,7 +317,25 @@ INLINE std::array<Ints, 8> transposed_words(Row row) {
 
 // Each byte of `indexes`, from 0 to 15, replaced by its entry in `table`.
 INLINE Ints look_up(const uint8_t (&table)[16], Ints indexes) {
-  return MM(shuffle_epi8)(load_quarters([&](int) { return table; }, 0), indexes.raw);
+  return MM(shuffle_epi8)(in_each_quarter(load16(table)), indexes.raw);
+}
+
+// Replaces each lane of some vectors by its entry in `table`. The gather instruction would be
+// several times slower on Zen 2, and on Intel's cores from Skylake to Tiger Lake.
+template <int COUNT>
+INLINE void gather(const int32_t* table, Ints (&indexes)[COUNT]) {
+  keep_in_memory(indexes);
+  NO_UNROLL
+  for (Ints& vector : indexes) {
+    auto* lanes = reinterpret_cast<char*>(&vector);
+    UNROLL
+    for (int lane = 0; lane < LANES; lane++) {
+      uint32_t index;
+      std::memcpy(&index, lanes + 4 * lane, 4);
+      std::memcpy(lanes + 4 * lane, table + index, 4);
+      keep_in_memory(lanes);
+    }
+  }
 }
 
 // Four words in the order 0, 2, 1, 3, which is how a lane of bytes widens most cheaply.
@@ -291,21 +378,6 @@ INLINE Floats exp2(Floats x) {
 }
 
 constexpr float LOG2_E = 1.44269504f;
-
-// Keeps a sum in its register. Without it gcc reorders integer sums, and then spills them.
-template <class Vector>
-INLINE void pin([[maybe_unused]] Vector& x) {
-#if defined(__GNUC__) && !defined(KERNELS_EMULATED)
-  asm volatile("" : "+v"(x.raw));
-#endif
-}
-
-// Stops the compiler from shadowing an array in registers that it does not have.
-INLINE void keep_in_memory([[maybe_unused]] void* array) {
-#ifdef __GNUC__
-  asm volatile("" : : "r"(array) : "memory");
-#endif
-}
 
 constexpr int CACHE_LINE = 64;
 INLINE void prefetch(const char* at) { _mm_prefetch(at, _MM_HINT_T1); }

@@ -11,6 +11,7 @@
 
 namespace kernels {
 
+// One record from each of LANES rows.
 struct Records {
   const char* first;
   size_t stride;
@@ -19,54 +20,100 @@ struct Records {
   INLINE std::array<Ints, 4> at(int offset) const {
     return transposed([&](int row) { return first + row * stride + offset; });
   }
+  // The four bytes of each record that end at `offset`.
+  INLINE Ints ending_at(int offset) const { return at(offset - 16)[3]; }
   INLINE Floats leading_half() const { return split_halves(at(0)[0])[0]; }
 };
 
 INLINE Ints nibbles(Ints bytes, int which) { return bytes >> 4 * which & 0x0f0f0f0f; }
 
-// Bits `from` and up of each byte, moved to bit 4 and up.
-INLINE Ints above_nibbles(Ints bytes, int from, int bits) {
-  return (from < 4 ? bytes << (4 - from) : bytes >> (from - 4)) & ((1 << bits) - 1) * 0x10101010;
+// In each byte, `count` bits from bit `from`, moved to bit `to`.
+INLINE Ints bits(Ints bytes, int from, int count, int to = 0) {
+  Ints moved = from < to ? bytes << (to - from) : bytes >> (from - to);
+  return moved & ((1 << count) - 1) * (0x01010101 << to);
 }
 
-struct Q4_0 : Bytes<8> {
-  static constexpr int BYTES = 18;
-  INLINE static void unpack(Records records, Tile& tile) {
-    auto bytes = records.at(2);
-    UNROLL
-    for (int i = 0; i < 8; i++) tile.q[i] = nibbles(bytes[i % 4], i / 4);
-    tile.scale = records.leading_half();
-  }
-};
+// Sixteen bytes that hold thirty-two weights: the first half in their low nibbles.
+INLINE Ints nibbles_in_order(const std::array<Ints, 4>& bytes, int step) {
+  return nibbles(bytes[step % 4], step / 4);
+}
 
-struct Q5_0 : Bytes<16> {
-  static constexpr int BYTES = 22;
-  INLINE static void unpack(Records records, Tile& tile) {
-    auto head = records.at(0), bytes = records.at(6);
-    Ints fifth_bits = head[0] >> 16 | head[1] << 16;
+// Q4_0, Q4_1, Q5_0 and Q5_1. A record has an F16 scale, an F16 minimum (in the last kind of each),
+// each weight's fifth bit (in Q5), and then each weight's low four bits.
+template <bool FIFTH, bool MINIMUM, int ZERO = FIFTH ? 16 : 8>
+struct Linear : Quantised<Bytes<MINIMUM>, ZERO> {
+  static constexpr int BYTES = 18 + (FIFTH ? 4 : 0) + (MINIMUM ? 2 : 0);
+  INLINE static void unpack(Records records, typename Linear::Tile& tile) {
+    auto head = records.at(0), bytes = records.at(BYTES - 16);
+    Ints fifth_bits = MINIMUM ? head[1] : head[0] >> 16 | head[1] << 16;
     UNROLL
     for (int i = 0; i < 8; i++) {
       Ints spread = dot_words(fifth_bits >> 4 * i & 15, 0x0810);  // at bit 4, and again at bit 11
-      tile.q[i] = nibbles(bytes[i % 4], i / 4) | ((spread | spread << 14) & 0x10101010);
+      Ints q = nibbles_in_order(bytes, i);
+      tile.q[i] = FIFTH ? q | ((spread | spread << 14) & 0x10101010) : q;
     }
-    tile.scale = split_halves(head[0])[0];
+    auto [scale, minimum] = split_halves(head[0]);
+    tile.scale = scale;
+    if constexpr (MINIMUM) tile.offset[0] = fma(scale, float(ZERO), minimum);
   }
 };
 
-struct MXFP4 : Bytes<12> {
+using Q4_0 = Linear<false, false>;
+using Q4_1 = Linear<false, true>;
+using Q5_0 = Linear<true, false>;
+using Q5_1 = Linear<true, true>;
+
+struct MXFP4 : Quantised<Bytes<>, 12> {
   static constexpr int BYTES = 17;
   // Twice each E2M1 value, plus 12.
   static constexpr uint8_t VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
   INLINE static void unpack(Records records, Tile& tile) {
     auto bytes = records.at(1);
     UNROLL
-    for (int i = 0; i < 8; i++) tile.q[i] = look_up(VALUES, nibbles(bytes[i % 4], i / 4));
+    for (int i = 0; i < 8; i++) tile.q[i] = look_up(VALUES, nibbles_in_order(bytes, i));
     tile.scale = as_floats((records.at(0)[0] & 255) << 23) * 0.5f;
   }
 };
 
-// With VNNI, bytes are twice as fast as words. Without it, two products would overflow a word.
-struct Q8_0AsBytes : Bytes<VNNI ? 128 : 0> {
+// The sixteen uneven levels of IQ4_NL and IQ4_XS, plus 127.
+constexpr uint8_t IQ4_VALUES[16] = {0,   23,  44,  62,  78,  92,  105, 117,
+                                    128, 140, 152, 165, 180, 196, 216, 240};
+
+struct IQ4_NL : Quantised<Bytes<false, !VNNI>, 127> {
+  static constexpr int BYTES = 18;
+  INLINE static void unpack(Records records, Tile& tile) {
+    auto bytes = records.at(2);
+    UNROLL
+    for (int i = 0; i < 8; i++) tile.q[i] = look_up(IQ4_VALUES, nibbles_in_order(bytes, i));
+    tile.scale = records.leading_half();
+  }
+};
+
+// A record has an F16 scale, the top two bits and then the low four of a factor for each thirty-two
+// weights, and then the weights. Without VNNI each factor serves two parts, whose sums are smaller.
+struct IQ4_XS : Quantised<std::conditional_t<VNNI, FactoredFullBytes, FactoredBytes<16>>, 127> {
+  static constexpr int BYTES = 136;
+  INLINE static void unpack(Records records, Tile& tile, auto ready) {
+    auto head = records.at(0);
+    tile.scale = split_halves(head[0])[0];
+    UNROLL
+    for (int block = 0; block < 8; block++) {
+      Ints factor = (head[1] >> 4 * block & 15) | (head[0] >> (12 + 2 * block) & 0x30);
+      auto bytes = records.at(8 + 16 * block);
+      UNROLL
+      for (int i = 0; i < 8; i++) {
+        tile.q[8 * block + i] = look_up(IQ4_VALUES, nibbles_in_order(bytes, i));
+      }
+      UNROLL
+      for (int part = block * PARTS / 8; part < (block + 1) * PARTS / 8; part++) {
+        tile.factor[part] = as_factor(factor + -32);
+        ready(part);
+      }
+    }
+  }
+};
+
+struct Q8_0 : Quantised<Bytes<false, !VNNI>, 128> {
   static constexpr int BYTES = 34;
   INLINE static void unpack(Records records, Tile& tile) {
     UNROLL
@@ -79,34 +126,74 @@ struct Q8_0AsBytes : Bytes<VNNI ? 128 : 0> {
   }
 };
 
-struct Q8_0AsWords : Words<128 * 256> {
-  static constexpr int BYTES = 34;
-  INLINE static void unpack(Records records, Tile& tile) {
+// A record has a 4-bit factor and minimum for each sixteen weights, two bits for each weight, and
+// then two F16 scales.
+struct Q2_K : Quantised<FactoredBytes<16, true, false>, 0, 3> {
+  static constexpr int BYTES = 84;
+  INLINE static void unpack(Records records, Tile& tile, auto ready) {
+    auto pairs = records.at(0);
+    auto [scale, unit] = split_halves(records.ending_at(BYTES));
+    tile.scale = scale;
     UNROLL
-    for (int half = 0; half < 2; half++) {
-      auto bytes = records.at(2 + 16 * half);
+    for (int quarter = 0; quarter < 4; quarter++) {
+      auto bytes = records.at(16 + 16 * quarter);
       UNROLL
-      for (int i = 0; i < 4; i++) {
-        tile.q[8 * half + 2 * i] = shift_words_left(bytes[i], 8);
-        tile.q[8 * half + 2 * i + 1] = bytes[i] & int32_t(0xff00ff00);
+      for (int field = 0; field < 4; field++) {
+        int part = quarter / 2 * 8 + 2 * field + quarter % 2;
+        Ints pair = pairs[part / 4] >> 8 * (part % 4);
+        tile.factor[part] = as_factor(pair & 15);
+        tile.offset[part] = (0.0f - unit) * to_floats(pair >> 4 & 15);
+        UNROLL
+        for (int i = 0; i < 4; i++) tile.q[4 * part + i] = bits(bytes[i], 2 * field, 2);
+        ready(part);
       }
     }
-    tile.scale = records.leading_half() * (1.0f / 256);
   }
 };
 
-using Q8_0 = std::conditional_t<VNNI, Q8_0AsBytes, Q8_0AsWords>;
+// A record has each weight's top bit, each weight's low two bits, twelve bytes with a 6-bit factor
+// for each sixteen weights, and then an F16 scale.
+struct Q3_K : Quantised<FactoredBytes<16>, 4> {
+  static constexpr int BYTES = 110;
+  INLINE static void unpack(Records records, Tile& tile, auto ready) {
+    auto tail = records.at(92);
+    tile.scale = split_halves(records.ending_at(BYTES))[1];
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+      auto top_bits = records.at(16 * half);
+      UNROLL
+      for (int side = 0; side < 2; side++) {
+        auto bytes = records.at(32 + 32 * side + 16 * half);
+        UNROLL
+        for (int field = 0; field < 4; field++) {
+          int part = 8 * side + 2 * field + half, four = part / 4;
+          Ints factors = nibbles(tail[1 + four % 2], side) | bits(tail[3], 2 * four, 2, 4);
+          tile.factor[part] = as_factor(byte(factors, part % 4) + -32);
+          UNROLL
+          for (int i = 0; i < 4; i++) {
+            tile.q[4 * part + i] =
+                bits(bytes[i], 2 * field, 2) | bits(top_bits[i], 4 * side + field, 1, 2);
+          }
+          ready(part);
+        }
+      }
+    }
+  }
+};
 
 // Q4_K and Q5_K. A record has two F16 scales, twelve bytes of 6-bit factors and minimums, each
 // weight's fifth bit (in Q5_K only), and then each weight's low four bits.
-template <bool FIFTH, int ZERO = FIFTH ? 16 : 0>
-struct Affine : FactoredBytes<8, ZERO, true> {
+// Weights are centred where their sum would otherwise outgrow its word.
+template <bool FIFTH, int ZERO = FIFTH  ? 16
+                                 : VNNI ? 8
+                                        : 0>
+struct Affine : Quantised<FactoredBytes<8, true, ZERO != 0>, ZERO, ZERO ? ZERO : 15> {
   static constexpr int BYTES = FIFTH ? 176 : 144;
   INLINE static void unpack(Records records, typename Affine::Tile& tile, auto ready) {
     auto [halves, a, b, c] = records.at(0);
     auto [scale, unit] = split_halves(halves);
-    Ints factors[2] = {a & 0x3f3f3f3f, nibbles(c, 0) | above_nibbles(a, 6, 2)};
-    Ints minimums[2] = {b & 0x3f3f3f3f, nibbles(c, 1) | above_nibbles(b, 6, 2)};
+    Ints factors[2] = {a & 0x3f3f3f3f, nibbles(c, 0) | bits(a, 6, 2, 4)};
+    Ints minimums[2] = {b & 0x3f3f3f3f, nibbles(c, 1) | bits(b, 6, 2, 4)};
     tile.scale = scale;
     UNROLL
     for (int part = 0; part < 8; part++) {
@@ -121,7 +208,7 @@ struct Affine : FactoredBytes<8, ZERO, true> {
         UNROLL
         for (int i = 0; i < 4; i++) {
           Ints q = nibbles(bytes[i], part % 2);
-          tile.q[8 * part + 4 * half + i] = FIFTH ? q | above_nibbles(fifth_bits[i], part, 1) : q;
+          tile.q[8 * part + 4 * half + i] = FIFTH ? q | bits(fifth_bits[i], part, 1, 4) : q;
         }
       }
       ready(part);
@@ -134,11 +221,11 @@ using Q5_K = Affine<true>;
 
 // A record has each weight's low four bits, each weight's top two bits, a signed factor for each
 // sixteen weights, and then an F16 scale.
-struct Q6_K : FactoredBytes<16, 32, false> {
+struct Q6_K : Quantised<FactoredBytes<16>, 32> {
   static constexpr int BYTES = 210;
   INLINE static void unpack(Records records, Tile& tile, auto ready) {
     auto factors = records.at(192);
-    tile.scale = split_halves(records.at(194)[3])[1];
+    tile.scale = split_halves(records.ending_at(BYTES))[1];
     UNROLL
     for (int quarter = 0; quarter < 4; quarter++) {
       int side = quarter / 2, half = quarter % 2;
@@ -152,8 +239,7 @@ struct Q6_K : FactoredBytes<16, 32, false> {
           tile.factor[part] = as_factor(signed_byte(factors[part / 4], part % 4));
           UNROLL
           for (int i = 0; i < 4; i++) {
-            tile.q[4 * part + i] =
-                nibbles(bytes[i], upper) | above_nibbles(top_bits[i], 2 * pair, 2);
+            tile.q[4 * part + i] = nibbles(bytes[i], upper) | bits(top_bits[i], 2 * pair, 2, 4);
           }
           ready(part);
         }
@@ -164,14 +250,14 @@ struct Q6_K : FactoredBytes<16, 32, false> {
 
 // F16 and BF16 become 15-bit integers, scaled by each record's largest weight. Those multiply twice
 // as fast as floats, and lose less than llama.cpp's rounding of the activations to 16-bit floats.
-template <bool BRAIN, int PEAK = 1 << 14>
-struct Halves : Words<PEAK> {
+template <bool BRAIN>
+struct Halves : Words {
   static constexpr int BYTES = 64;
   INLINE static std::array<Floats, 2> split(Ints pair) {
     if constexpr (BRAIN) return {as_floats(pair << 16), as_floats(pair & int32_t(0xffff0000))};
     return split_halves(pair);
   }
-  INLINE static void unpack(Records records, typename Halves::Tile& tile) {
+  INLINE static void unpack(Records records, Tile& tile) {
     Ints sizes = 0;  // magnitudes, as bit patterns: those sort like the numbers, with NaN largest
     UNROLL
     for (int quarter = 0; quarter < 4; quarter++) {
