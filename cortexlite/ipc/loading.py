@@ -20,6 +20,13 @@ class Layer(Struct):
     feed_forward: dict[str, int] = {}
 
 
+class HeadSizes(Struct):
+    """Bytes of a multi-token-prediction head. Its blocks count as the model's last layers."""
+
+    blocks: list[Layer]
+    tables: int = 0  # of the first block: its own token embeddings and output, if it has those
+
+
 class Sizes(Struct):
     """Bytes of weights."""
 
@@ -27,6 +34,7 @@ class Sizes(Struct):
     layers: list[Layer] = []
     output: int = 0
     tied: bool = False  # the output is the token embeddings, of which a card gets a copy
+    head: HeadSizes | None = None  # `layers` leaves its blocks empty, since they may not be loaded
 
     @property
     def experts(self) -> int:
@@ -84,6 +92,9 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     reason: str
     surprising: bool  # it lies where a user would not expect, or its context shrank
     seed_caveat: str | None = None  # why a seed needs an otherwise idle server, if it does
+    amx: bool = False  # its products go to llama.cpp's AMX kernels, which were timed as faster
+    head: bool = False  # it drafts with its own multi-token-prediction head
+    why_no_head: str | None = None  # if its file has one that it might have used
 
     @property
     def why(self) -> str | None:
@@ -104,7 +115,7 @@ class Prices(Struct):
     prefill_token: Annotated[float, Meta(gt=0)]
     checkpoint: float  # to copy a recurrent state to host memory
     undo: float  # to copy it for a draft, which may be on the card
-    draft: float  # one row of the draft model
+    draft: float  # one row of the draft model or the head
 
 
 class LoadOptions(Struct):
@@ -188,6 +199,7 @@ class Ready(Struct, tag=True):
     fallback: str | None
     slots: int
     prices: Prices | None
+    why_no_head: str | None = None
 
 
 Opening = Load | Probe | Lend

@@ -1,18 +1,14 @@
 """Decides whether a model runs on our kernels or on llama.cpp's."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.loading import Kernels
-from cortexlite.worker.kernels.check import WEIGHT_TYPES, check
+from cortexlite.ipc.loading import Kernels, Load
+from cortexlite.worker.kernels.amx import amx_is_faster
+from cortexlite.worker.kernels.check import check
 from cortexlite.worker.kernels.library import KernelLibrary, Unusable, runnable
-from cortexlite.worker.llama.graph import type_id
-
-# The types that llama.cpp repacks on x86, and that our kernels do not take.
-_FASTER_REPACKED = ("Q2_K", "IQ4_NL")
 
 
 @dataclass(frozen=True)
@@ -27,16 +23,11 @@ class KernelChoice:
     def in_use(self) -> AbstractContextManager[None]:
         return self.library.in_use() if self.library else nullcontext()
 
-    def repacks(self, weights: Mapping[int, int]) -> bool:
-        """Whether llama.cpp should copy weights into its own layout, which ours cannot read.
-
-        It is one setting for a whole model, so it goes by how many weights have each type.
-        """
-        theirs, ours = (
-            sum(weights.get(type_id(name), 0) for name in names)
-            for names in (_FASTER_REPACKED, WEIGHT_TYPES)
-        )
-        return not self.library or theirs > ours
+    def yields_to_amx(self, load: Load) -> bool:
+        """Whether this model's products go to llama.cpp's AMX kernels, which take no experts."""
+        if not self.library or load.kernels != "auto" or load.sizes.experts:
+            return False
+        return amx_is_faster(self.library, load.weights, load.threads)
 
 
 @cache  # the dry runs and the load share one self-check

@@ -31,6 +31,14 @@ class ContextMemory(NamedTuple):
     def total(self) -> int:
         return self.cache + self.compute_by_card.total() + self.host_compute
 
+    def beside(self, other: "ContextMemory") -> "ContextMemory":
+        return ContextMemory(
+            self.cache_by_layer + other.cache_by_layer,
+            self.compute_by_card + other.compute_by_card,
+            self.host_compute + other.host_compute,
+            self.flash_attention,
+        )
+
 
 def measure(dry_run: LlamaModel, load: Load, shape: ContextShape) -> ContextMemory:
     with capture_log() as log:

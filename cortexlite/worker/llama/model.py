@@ -33,13 +33,18 @@ class LlamaModel:
         repack: bool = True,
         vocabulary_only: bool = False,
         dry_run: bool = False,
-        metadata: Mapping[str, int] | None = None,
+        head: bool = False,
+        metadata: Mapping[str, int | str] | None = None,
     ) -> None:
-        """A `dry_run` model and its contexts take no memory. `metadata` overrides the file's."""
+        """A `dry_run` model and its contexts take no memory. `metadata` overrides the file's.
+
+        With `head` it also loads the blocks that predict further tokens.
+        """
         params = llama_cpp.llama_model_default_params()
         self._place(params, placement)
         params.use_extra_bufts = repack
         params.vocab_only = vocabulary_only
+        params.load_mtp = head
         params.kv_overrides = _metadata_overrides(metadata or {})
         if dry_run:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -82,8 +87,15 @@ class LlamaModel:
             )
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
 
-    def dry_run_on(self, placement: Placement) -> "LlamaModel":
-        return LlamaModel(self.path, placement, repack=False, dry_run=True)
+    def dry_run_on(self, placement: Placement, *, head: bool = False) -> "LlamaModel":
+        """It has no tokenizer, which is most of a dry run's time and no part of its sizes."""
+        key, size = f"{self.metadata('general.architecture')}.vocab_size", self.vocabulary.size
+        no_tokenizer: dict[str, int | str] = {"tokenizer.ggml.model": "none", key: size}
+        padded = self.metadata(key) not in (None, str(size))  # then its tensors go by that key
+        metadata = None if padded else no_tokenizer
+        return LlamaModel(
+            self.path, placement, repack=False, dry_run=True, head=head, metadata=metadata
+        )
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
@@ -99,12 +111,17 @@ class LlamaModel:
         return buffer.value.decode(errors="replace") if size >= 0 else None
 
 
-def _metadata_overrides(metadata: Mapping[str, int]) -> Any:
+def _metadata_overrides(metadata: Mapping[str, int | str]) -> Any:
     """The array's last entry keeps an empty key, which ends it."""
     overrides = (llama_cpp.llama_model_kv_override * (len(metadata) + 1))()
-    for override, (key, number) in zip(overrides, metadata.items(), strict=False):
-        override.tag, override.key = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, key.encode()
-        override.value.val_i64 = number
+    for override, (key, value) in zip(overrides, metadata.items(), strict=False):
+        override.key = key.encode()
+        if isinstance(value, str):
+            override.tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR
+            override.value.val_str = value.encode()
+        else:
+            override.tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT
+            override.value.val_i64 = value
     return overrides
 
 
