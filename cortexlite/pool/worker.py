@@ -26,6 +26,8 @@ _Answer = TypeVar("_Answer", Profile, Ready, Build)
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's threads would only fight llama.cpp's
     "GGML_NO_BACKTRACE": "1",  # else an abort first runs a debugger
+    # OpenMP's idle threads would spin for milliseconds, on a core that a late thread could use.
+    "GOMP_SPINCOUNT": "3000",
 }
 
 

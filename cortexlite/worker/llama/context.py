@@ -15,6 +15,7 @@ from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama.adapter import Adapter
 from cortexlite.worker.llama.backend import recent_warnings
 from cortexlite.worker.llama.model import LlamaModel, explain_failure
+from cortexlite.worker.llama.threads import Threads
 
 Floats = NDArray[np.float32]
 State = NDArray[np.uint8]
@@ -77,6 +78,7 @@ class ContextShape(NamedTuple):
     outputs: int = MAX_OUTPUTS
     force_flash_attention: bool = False  # else llama.cpp decides, by a probe
     op_offload: bool = True  # whether large batches take weights in host memory to a card
+    head: bool = False  # it runs the model's multi-token-prediction head, and none of its layers
 
 
 class CellPositions(Protocol):
@@ -88,18 +90,27 @@ class CellPositions(Protocol):
 
 
 class Context:
-    def __init__(self, model: LlamaModel, load: Load, slots: int) -> None:
+    def __init__(
+        self, model: LlamaModel, load: Load, slots: int, shape: ContextShape | None = None
+    ) -> None:
+        """Without a `shape`, it has that of the load's profile."""
         self._max_length = min(load.context, model.trained_context or load.context)
-        self.cells = max(self._max_length, load.cells)
+        self.cells = shape.cells if shape else max(self._max_length, load.cells)
         self.slots = slots
         self.vocabulary_size = model.vocabulary.size
+        self.hidden_width = model.dimensions
         self._model = model
-        shape = ContextShape(self.cells, slots)
-        if plan := load.profile:
+        if not shape and (plan := load.profile):
             batches = plan.micro_batch, plan.outputs, plan.force_flash_attention
             shape = ContextShape(self.cells, slots, *batches)
+        shape = shape or ContextShape(self.cells, slots)
         self.max_outputs = shape.outputs
+        self._is_head = shape.head
+        self._keeps_every_row = False
         self._handle = open_context(model, load, shape)
+        # Every graph wakes all the threads, which have no work if the cards hold every weight.
+        on_cards = load.profile and load.profile.cards and not load.profile.streams_weights
+        self._threads = None if on_cards else Threads(self._handle, load.threads)
         if load.task != "generation" and llama_cpp.llama_pooling_type(self._handle) <= 0:
             raise Unservable(
                 f"{model.path} does not say how to pool its tokens into one vector. "
@@ -123,18 +134,42 @@ class Context:
         self._max_rows = llama_cpp.llama_n_batch(self._handle)
         self._batch = _Batch(self._max_rows, slots)
 
-    def decode(self, runs: Sequence[Run]) -> Floats:
-        """Decode the runs. The logits, a row for each output, are valid until the next call."""
+    def decode(self, runs: Sequence[Run], hidden: Floats | None = None) -> Floats:
+        """Decode the runs. The logits, a row for each output, are valid until the next call.
+
+        A head also takes a `hidden` state for each token, or else zeros.
+        """
         outputs = sum(run.outputs for run in runs)
         if outputs > self.max_outputs:
             raise ValueError(f"{outputs} outputs in one batch")
         if self._mixes_sequences and len(runs) > 1:
             return np.concatenate([self.decode([run]).copy() for run in runs])
-        self._process(runs, None)
+        if self._is_head:
+            expected = (sum(len(run.tokens) for run in runs), self.hidden_width)
+            hidden = np.zeros(expected, np.float32) if hidden is None else hidden
+            if hidden.shape != expected:
+                raise ValueError(f"hidden states of shape {hidden.shape}")
+        self._process(runs, hidden)
         shape = (outputs, self.vocabulary_size)
         if not outputs:
             return np.empty(shape, np.float32)
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._handle), shape)
+
+    def keep_hidden(self, *, every_row: bool) -> None:
+        """Keep the last layer's states: of the outputs, or of every row. A change is slow."""
+        self._keeps_every_row = every_row
+        llama_cpp.llama_set_embeddings_nextn(self._handle, True, not every_row)
+
+    def hidden(self, runs: Sequence[Run]) -> list[Floats]:
+        """The states kept of each run of the last batch. They are valid until the next one."""
+        counts = [len(run.tokens) if self._keeps_every_row else run.outputs for run in runs]
+        shape = (sum(counts), self.hidden_width)
+        states = np.empty(shape, np.float32)
+        if any(counts):
+            states = np.ctypeslib.as_array(
+                llama_cpp.llama_get_embeddings_nextn(self._handle), shape
+            )
+        return np.split(states, np.cumsum(counts[:-1], dtype=int))
 
     def decode_image(self, slot: int, position: int, rows: ImageRows) -> None:
         positions = np.ascontiguousarray(rows.origin + rows.shift * position, np.int32)
@@ -239,7 +274,11 @@ class Context:
             raise ValueError(f"{count} rows in one batch")
         if not all(0 <= run.slot < self.slots for run in runs):
             raise ValueError("a sequence id is out of range")
-        batch = self._batch.fill(runs, rows, positions)
+        batch: Any = self._batch.fill(runs, rows, positions)
+        if rows is not None and not self._is_head:
+            batch.token = None  # the rows stand in for the tokens
+        if self._threads:
+            self._threads.attach()
         with self._model.lock:
             status = llama_cpp.llama_decode(self._handle, batch)
         if status == _NO_KV_SLOT:
@@ -267,6 +306,8 @@ def _params(load: Load, shape: ContextShape) -> llama_cpp.llama_context_params:
     params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
     params.n_seq_max = shape.slots
     params.op_offload = shape.op_offload
+    if shape.head:
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     if shape.force_flash_attention:
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     params.n_threads = params.n_threads_batch = load.threads
@@ -313,7 +354,7 @@ class _Batch:
     def fill(
         self, runs: Sequence[Run], rows: Floats | None, positions: NDArray[np.int32] | None
     ) -> llama_cpp.llama_batch:
-        """If given, `rows` replaces the runs' tokens, and `positions` replaces their positions."""
+        """If given, `rows` has one for each token, and `positions` replaces the runs' own."""
         tokens: list[int] = []
         own_positions: list[int] = []
         slots: list[int] = []
@@ -330,7 +371,7 @@ class _Batch:
         batch: Any = llama_cpp.llama_batch.from_buffer_copy(self._of_tokens)
         batch.n_tokens = end
         if rows is not None:
-            batch.token, batch.embd = None, rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         if positions is not None:
             batch.pos = positions.ctypes.data_as(_INTS)
         return cast("llama_cpp.llama_batch", batch)
