@@ -126,7 +126,10 @@ class LoadFlags(PlanFlags):
         str, flag("--cache-dir-size", "The most that it holds.", metavar="SIZE")
     ] = "20GB"
     speculate: Annotated[
-        bool, flag("--speculate/--no-speculate", "Draft tokens, by prompt lookup or a draft model.")
+        bool,
+        flag(
+            "--speculate/--no-speculate", "Draft tokens, from the prompt, a head or a draft model."
+        ),
     ] = True
     memory: Annotated[
         str | None,

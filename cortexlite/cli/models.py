@@ -241,6 +241,10 @@ def _plan(model: Model, options: LoadOptions, remote: Remote) -> dict[str, Any]:
             else "It holds under any load.",
             "plan": plan.reason,
         }
+        if plan.head:
+            planned["head"] = "It drafts with its multi-token-prediction head."
+        elif plan.why_no_head:
+            planned["head"] = f"It does not draft with its head, because {plan.why_no_head}."
     except CortexliteError as error:
         planned = {"context": wanted_context(model, options.context), "plan": error.message}
         if error.code == "insufficient_memory":

@@ -57,6 +57,26 @@ def test_a_hybrid_on_small_cards_does_as_well_as_on_llama_server(
             assert card["memory"] == pytest.approx(peak, rel=0.01)
 
 
+def test_a_head_is_counted_on_its_card_and_pushes_no_layer_off_it(folder, cards, show):
+    shapes.write(
+        folder / "headed.gguf",
+        "qwen3.5-4b",
+        **shapes.with_head("qwen3.5-4b", layers=8, vocabulary=4000),
+    )
+    flags = "--context=4096", "--slots=2"
+    needed = show("headed", [4096], *flags)["gpu_memory"] // MIB + 1024  # with the reserve
+    tight = show("headed", [needed - 80], *flags)
+    assert "no memory" in tight["head"] and tight["plan"] == "Every layer fits the GPU."
+    assert "no memory" in show("headed", [needed - 1024 - 80], *flags, "--gpu-layers=99")["head"]
+    card = cards(4096, instant=True)
+    with Running(folder / "headed.gguf", *flags, env=card.env) as server:
+        server.ask(
+            "completions", model="headed", prompt=PROMPT[:600], max_tokens=4, ignore_eos=True
+        )
+        (planned,) = server.card("headed")["worker"]["cards"]
+        assert planned["memory"] == pytest.approx(card.account().peak, rel=0.02)
+
+
 def test_a_mixture_keeps_experts_on_the_host_before_its_context_or_a_layer_gives_way(show):
     assert placed(show("quarter", [4096], "--context=16384")) >= 2346  # as on llama-server
     whole, large, small, two = (show("mixture", m) for m in ([24576], [16384], [8192], [8192] * 2))

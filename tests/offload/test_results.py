@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from cortexlite.ipc.loading import Prices
-from tests.kit import images, tiny
+from tests.kit import heads, images, tiny
 from tests.kit.cards import Cards
 from tests.kit.scores import REAL_TOLERANCE, real_scores
 from tests.kit.server import CHAT, EMBEDDER, RERANKER, Running, cortexlite, user, with_prices
@@ -37,6 +37,7 @@ def library(tmp_path_factory):
     for kind in KINDS:
         tiny.random_model(folder / f"{kind}.gguf", kind, change=forget_sooner)
     tiny.random_model(folder / "twin.gguf", "lfm2")
+    heads.model(folder / "headed.gguf")
     tiny.seeing(folder / "seeing")
     tiny.adapter(tuning := tmp_path_factory.mktemp("adapter") / "tuning.gguf")
     (catalog := folder / "models.toml").write_text(
@@ -71,7 +72,9 @@ def placed(request, library, starters, tmp_path_factory):
     }[request.param]
     if REAL and len(names) < where[0]:
         pytest.skip("This needs two real GPUs.")
-    priced = with_prices(FAST_CARD, [*KINDS, "drafted"])  # so that they draft, on any machine
+    priced = with_prices(
+        FAST_CARD, [*KINDS, "drafted", "headed"]
+    )  # so that they draft, on any machine
     with Running(*library, *flags, env=env, **priced) as server:
         server.where = where
         yield server
@@ -135,6 +138,12 @@ def test_a_draft_model_lies_on_the_card_and_changes_no_result(placed, cpu):
     generate(placed, cpu, "lfm2", PROMPT[:20])
     with_draft, alone = (placed.card(name)["worker"]["cards"][-1] for name in ("drafted", "lfm2"))
     assert with_draft["memory"] > alone["memory"]
+
+
+def test_a_head_lies_with_the_last_layers_and_changes_no_result(placed, cpu):
+    generate(placed, cpu, "headed", PROMPT[:20], max_tokens=30)
+    assert placed.metric("draft_tokens_accepted_total", "headed") > 10
+    check_place(placed, "headed")
 
 
 def test_an_image(placed, cpu):

@@ -1,9 +1,14 @@
 import json
+from random import Random
 
 import pytest
 
 from tests.kit import tiny
 from tests.kit.server import Running, cortexlite, failure_line
+
+
+def accepted(server, model):
+    return server.metric("draft_tokens_accepted_total", model)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
@@ -22,10 +27,20 @@ def test_a_draft_model_changes_no_token(tmp_path, architecture):
             assert server.complete("drafted", "Hello", **body) == server.complete(
                 "large", "Hello", **body
             )
-        kept, alone = (
-            server.metric("draft_tokens_accepted_total", name) for name in ("drafted", "large")
-        )
-        assert kept > alone + 20
+        assert accepted(server, "drafted") > accepted(server, "large") + 20
+        # It also serves several sequences at once.
+        prompts = [Random(seed).choices(range(128), k=100) for seed in range(2)]
+        body = {"max_tokens": 60, "temperature": 0, "ignore_eos": True, "seed": 1, "logprobs": 1}
+        for prompt, n in ((prompts[0], 3), (prompts, 1), (prompts, 2)):
+            before = [accepted(server, name) for name in ("drafted", "large")]
+            drafted, plain = (
+                server.ask("completions", model=name, prompt=prompt, n=n, **body)["choices"]
+                for name in ("drafted", "large")
+            )
+            assert drafted == plain
+            assert (
+                accepted(server, "drafted") - before[0] > accepted(server, "large") - before[1] + 10
+            )
     plain, both = (
         json.loads(cortexlite("show", name, "--catalog", catalog, "--json").stdout)["memory"]
         for name in (large, "drafted")

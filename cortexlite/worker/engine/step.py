@@ -6,6 +6,7 @@ The scheduler decides what a batch holds. This file runs the batches on llama.cp
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 from cortexlite.ipc.errors import NoSpace
 from cortexlite.ipc.events import Stats
@@ -16,12 +17,11 @@ from cortexlite.worker.engine.kv.checkpoints import Checkpoint, CheckpointStore
 from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.engine.scheduler import Scheduler
 from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
-from cortexlite.worker.engine.speculation.draft_model import DraftModel
+from cortexlite.worker.engine.speculation.drafter import MOST_DRAFTING, Decoded, Predictor
 from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.llama.context import CacheFull, Context, Floats, ImageRows, Run
 
-_MOST_DRAFTING = 4  # sequences. A fuller batch gains nothing from more rows.
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
 _PREFILL_STEPS = 2  # a prefill batch uses up this many of them
 _POLL_SECONDS = 0.005  # while every job waits for work in the background
@@ -38,14 +38,16 @@ class Engine:
         *,
         speculate: bool,
         fail: Callable[[int, Exception], None],
-        draft_model: DraftModel | None = None,
+        predictor: Predictor | None = None,
     ) -> None:
         self._context = context
         self._cache = KVCache(context, policy, checkpoint_store, step_budget.min_saved_tokens)
         self._scheduler = Scheduler(self._cache)
         self._step_budget = step_budget
-        cost = step_budget.cost.with_undo() if policy.recurrent else step_budget.cost
-        self._speculator = Speculator(cost, draft_model) if speculate else None
+        self._speculator = None
+        if speculate:
+            self._speculator = Speculator(step_budget, predictor, recurrent=policy.recurrent)
+        self._undo_points: WeakKeyDictionary[Sequence, tuple[int, Checkpoint]] = WeakKeyDictionary()
         self._fail = fail
         self._encoder = Background()  # of images
         self._adapter_steps_left = self._batches = 0
@@ -139,8 +141,7 @@ class Engine:
             if size:
                 start = self._scheduler.computed(sequence)
                 runs[sequence] = self._run(sequence, sequence.tokens(start, start + size), outputs)
-        logits = self._context.decode(list(runs.values()))
-        self._batches += 1
+        logits = self._decode_text(runs)
         for sequence, run in runs.items():
             sequence.score_prompt(self._scheduler.computed(sequence), logits[: run.outputs])
             logits = logits[run.outputs :]
@@ -172,35 +173,58 @@ class Engine:
             sequence.image_rows = None
         self._adapter_steps_left -= _PREFILL_STEPS
 
-    def _decode(self, sequences: list[Sequence]) -> None:
-        drafts = [self._draft(sequence, len(sequences)) for sequence in sequences]
-        runs = []
-        undo: dict[int, Checkpoint] = {}
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            tokens = sequence.tokens(self._scheduler.computed(sequence), len(sequence))
-            runs.append(run := self._run(sequence, tokens + draft, 1 + len(draft)))
-            # A recurrent state cannot drop a rejected draft, so it goes back to before the step.
-            if draft and self._cache.policy.recurrent:
-                undo[run.slot] = self._cache.undo_point(run.slot)
-        logits = self._context.decode(runs)
+    def _decode_text(self, runs: dict[Sequence, Run], *, timed: bool = False) -> Floats:
+        began = time.perf_counter()
+        logits = self._context.decode(list(runs.values()))
+        seconds = time.perf_counter() - began
         self._batches += 1
-        for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
+        if self._speculator:
+            batch = [Decoded(s, self._scheduler.computed(s), run) for s, run in runs.items()]
+            self._speculator.observe(batch)
+            if timed:
+                self._speculator.time_step(batch, seconds)
+        return logits
+
+    def _decode(self, sequences: list[Sequence]) -> None:
+        drafts = self._drafts(sequences)
+        runs: dict[Sequence, Run] = {}
+        for sequence, draft in drafts.items():
+            tokens = sequence.tokens(self._scheduler.computed(sequence), len(sequence))
+            runs[sequence] = self._run(sequence, tokens + draft, 1 + len(draft))
+        undo = self._save_undo_points(drafts) if self._cache.policy.recurrent else {}
+        logits = self._decode_text(runs, timed=len(runs) <= MOST_DRAFTING)
+        for sequence, run in runs.items():
             keys = sequence.keys_between(self._scheduler.computed(sequence), len(sequence))
-            self._cache.extend(run.slot, [*keys, *draft])
-        for sequence, draft, run in zip(sequences, drafts, runs, strict=True):
+            self._cache.extend(run.slot, [*keys, *drafts[sequence]])
+        for sequence, run in runs.items():
             if sequence.status is not SequenceStatus.FINISHED:  # as when a sibling has just failed
                 with self._guard(sequence):
-                    self._advance(sequence, draft, logits[: run.outputs], undo.get(run.slot))
+                    own = logits[: run.outputs]
+                    self._advance(sequence, drafts[sequence], own, undo.get(sequence))
             logits = logits[run.outputs :]
 
-    def _draft(self, sequence: Sequence, batch_size: int) -> list[int]:
-        if not self._speculator or batch_size > _MOST_DRAFTING:
-            return []
-        if self._cache.policy.recurrent and self._scheduler.computed(sequence) < len(sequence) - 1:
-            return []  # it went back after a rejected draft, and catches up first
-        rows = min(self._step_budget.draft_rows, self._context.max_outputs)
-        share = min(self._scheduler.spare_cells(), rows - batch_size) // batch_size
-        return self._speculator.draft(sequence, batch_size, min(share, sequence.tokens_left - 1))
+    def _drafts(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        if not self._speculator or len(sequences) > MOST_DRAFTING:
+            return {sequence: [] for sequence in sequences}
+        known = {s: len(s) - self._scheduler.computed(s) for s in sequences}
+        spare_rows = self._step_budget.draft_rows - sum(known.values())
+        spare_outputs = self._context.max_outputs - len(sequences)
+        spare = min(self._scheduler.spare_cells(), spare_rows, spare_outputs)
+        return self._speculator.drafts(known, spare // len(sequences))
+
+    def _save_undo_points(self, drafts: dict[Sequence, list[int]]) -> dict[Sequence, Checkpoint]:
+        """A recurrent state cannot drop a rejected draft, so it goes back to before the step.
+
+        The tokens that were kept then lead its next run. That can draft too, from the same point.
+        """
+        points = {s: point for s, point in self._undo_points.items() if s in drafts}
+        for sequence in (sequence for sequence, draft in drafts.items() if draft):
+            slot = self._scheduler.slot(sequence)
+            earlier_slot, earlier = points.get(sequence, (None, None))
+            reusable = earlier if earlier_slot == slot else None
+            points[sequence] = slot, self._cache.undo_point(slot, reusable)
+        self._undo_points = WeakKeyDictionary(points)
+        return {sequence: point for sequence, (_, point) in points.items()}
 
     def _advance(
         self, sequence: Sequence, draft: list[int], logits: Floats, undo: Checkpoint | None

@@ -1,6 +1,6 @@
 """How much work a step takes on, for each kind of hardware. See docs/performance.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cortexlite.ipc.loading import Prices, Profile
 from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROWS
@@ -8,6 +8,7 @@ from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROW
 _CHUNK_SECONDS = 1.0  # for which a lone prompt keeps new requests and cancellations waiting
 _SHARED_CHUNK_SECONDS = 0.1  # the gap that a prompt makes in another's stream
 _SHORTEST_SHARED_CHUNK = 64
+_COPY_COST = 4  # one thread copies a byte in the time in which all of them read this many
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class StepCost:
     """What a decode step costs, where a step of one row costs 1.
 
     With llama.cpp's kernels a draft moves the logits' last bits, so a seeded request must draft
-    the same way each time. So these are constants on a CPU, and timed only once on a card.
+    the same way each time. So these are constants on a CPU, and timed only once on a card. With
+    our kernels they are only where `speculation/costs.py` starts from.
     """
 
     batching: float  # paid once, by any step of two rows or more
@@ -25,10 +27,6 @@ class StepCost:
     def of(self, rows: int) -> float:
         return 1 if rows == 1 else 1 + self.batching + self.row * (rows - 1)
 
-    def with_undo(self) -> "StepCost":
-        """The same, where a state is saved first, and a rejection decodes the kept rows again."""
-        return StepCost(self.batching + self.undo, 1.5 * self.row)
-
 
 @dataclass(frozen=True)
 class StepBudget:
@@ -37,10 +35,18 @@ class StepBudget:
     cost: StepCost
     draft_rows: int = MAX_OUTPUTS  # drafts fill a batch no further
     min_saved_tokens: int = 0  # fewer are computed again sooner than their state is copied
+    batch_invariant: bool = False  # no draft moves a bit, so drafts may go by times and by the past
 
 
 OUR_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.15, row=0.21))
 LLAMA_CPU = StepBudget(chunk=256, shared_chunk=64, cost=StepCost(batching=0.6, row=0.3))
+
+
+def on_cpu(profile: Profile, step_bytes: int, *, our_kernels: bool) -> StepBudget:
+    """`step_bytes` is the weights that one row reads."""
+    usual = OUR_CPU if our_kernels else LLAMA_CPU
+    cost = replace(usual.cost, undo=_COPY_COST * profile.state_bytes / step_bytes)
+    return replace(usual, cost=cost, batch_invariant=profile.seed_caveat is None)
 
 
 def on_cards(prices: Prices, profile: Profile) -> StepBudget:

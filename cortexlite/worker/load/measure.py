@@ -1,21 +1,21 @@
 """Measures a model by a dry run, which reads no weights, and has `fit.py` place it."""
 
+from collections.abc import Callable
 from contextlib import closing
 from functools import cache
-from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from cortexlite.ipc.devices import Placement
-from cortexlite.ipc.errors import Unservable
+from cortexlite.ipc.errors import NoSpace, Unservable
 from cortexlite.ipc.loading import Load, Profile
-from cortexlite.worker.engine.speculation import draft_model
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import ContextShape
 from cortexlite.worker.llama.devices import borrowing
 from cortexlite.worker.llama.dry_run import ContextMemory, measure
 from cortexlite.worker.llama.model import ON_THE_CPU, LlamaModel
-from cortexlite.worker.load.cards import cards_for, wants_cards
+from cortexlite.worker.load import predictors
+from cortexlite.worker.load.cards import cards_for, free_for, wants_cards
 from cortexlite.worker.load.fit import Fit
 
 _ENCODER_BYTES = 2**28  # for a projector's graph
@@ -33,29 +33,83 @@ class Measurer:
                 f"{load.path} is not a decoder-only model, and no other kind generates."
             )
         projector_bytes = load.projector.size + _ENCODER_BYTES if load.projector else 0
-        self._companion_bytes = projector_bytes + _draft_bytes(load, self._on_cpu)
+        self._companion_bytes = projector_bytes + predictors.draft_model_bytes(load, self._on_cpu)
         self._measure = cache(self._dry_run)
+        self._head_memory = cache(self._dry_run_head)
+        self._yields_to_amx = cache(lambda: self._suits_amx() and self._kernels.yields_to_amx(load))
+        self._head_refusal = None
+        if predictors.wants_head(load):
+            self._head_refusal = predictors.head_refusal(load, self._on_cpu)
 
     def profile(self, load: Load) -> Profile:
         with borrowing(load.lenders if wants_cards(load) else []):
-            profile = Fit(
-                load,
-                cards_for(load),
-                self._measure,
-                recurrent=self._on_cpu.recurrent,
-                window=self._on_cpu.window,
-                companion_bytes=self._companion_bytes,
-            ).profile()
+            profile = self._best_fit(load)
+        profile = replace(profile, amx=not profile.cards and self._yields_to_amx())
         return replace(profile, seed_caveat=self._seed_caveat(profile))
 
     def close(self) -> None:
         self._on_cpu.close()
+
+    def _best_fit(self, load: Load) -> Profile:
+        """With the model's head, unless that costs it context, or a place on its cards."""
+        if not predictors.wants_head(load) or self._head_refusal:
+            return replace(self._fit(load, self._measure), why_no_head=self._head_refusal)
+        no_room = "there is no memory to spare for it"
+        loaded = replace(load, sizes=predictors.with_head(load.sizes))
+        try:
+            headed = replace(self._fit(loaded, self._measure_with_head), head=True)
+        except NoSpace:
+            return replace(self._fit(load, self._measure), why_no_head=no_room)
+        # --gpu-layers is obeyed even past a card's room, which the head must not be the cause of.
+        free = {card.name: free_for(load, card) for card in cards_for(load)}
+        if any(card.memory > free[card.device] for card in headed.cards):
+            return replace(self._fit(load, self._measure), why_no_head=no_room)
+        if headed.surprising:
+            plain = self._fit(load, self._measure)
+            spills = (
+                bool(plain.cards)
+                and not plain.streams_weights
+                and (headed.streams_weights or not headed.cards)
+            )
+            if spills or plain.max_length > headed.max_length:
+                return replace(plain, why_no_head=no_room)
+        return headed
+
+    def _fit(
+        self, load: Load, dry_run: Callable[[Placement, ContextShape], ContextMemory]
+    ) -> Profile:
+        return Fit(
+            load,
+            cards_for(load),
+            dry_run,
+            recurrent=self._on_cpu.recurrent,
+            window=self._on_cpu.window,
+            companion_bytes=self._companion_bytes,
+        ).profile()
+
+    def _measure_with_head(self, placement: Placement, shape: ContextShape) -> ContextMemory:
+        return self._measure(placement, shape).beside(self._head_memory(placement))
+
+    def _dry_run_head(self, placement: Placement) -> ContextMemory:
+        with closing(self._on_cpu.dry_run_on(placement, head=True)) as placed:
+            return predictors.head_memory(self._load, placed)
+
+    def _suits_amx(self) -> bool:
+        """llama.cpp's AMX products misread stacks: a recurrent layer's inputs, or MLA's weights."""
+        architecture = self._on_cpu.metadata("general.architecture")
+        latent = self._on_cpu.metadata(f"{architecture}.attention.kv_lora_rank")
+        return not self._on_cpu.recurrent and not latent
 
     def _seed_caveat(self, profile: Profile) -> str | None:
         if profile.cards:
             return "a GPU's sums depend on the batch"
         if not self._kernels.library:
             return "llama.cpp's CPU kernels run, whose sums depend on the batch"
+        if profile.amx:
+            return (
+                "llama.cpp's AMX kernels are faster here, and their sums depend on the batch. "
+                f"--kernels {self._kernels.name} keeps ours"
+            )
         if self._kernels.library.batch_dependent_nodes:
             return "some of its weights or its attention run on llama.cpp's kernels"
         return None
@@ -66,28 +120,3 @@ class Measurer:
                 return measure(self._on_cpu, self._load, shape)
         with closing(self._on_cpu.dry_run_on(placement)) as placed:
             return measure(placed, self._load, shape)
-
-
-def draft_load(load: Load) -> Load:
-    """The settings for the draft model's context."""
-    context = min(load.context, draft_model.CELLS)
-    return replace(load, context=context, cells=0, kv_type="f16", profile=None)
-
-
-def _draft_bytes(load: Load, target: LlamaModel) -> int:
-    """The memory of the draft model, if there is one. It must have the target's vocabulary."""
-    if not load.draft:
-        return 0
-    with closing(LlamaModel(load.draft.path, repack=False, dry_run=True)) as draft:
-        pieces = zip_longest(draft.vocabulary.all_pieces(), target.vocabulary.all_pieces())
-        for token, pair in enumerate(pieces):
-            # Models of one family pad their vocabularies to different sizes.
-            own, other = (b"" if not p or p.startswith(b"[PAD") else p for p in pair)
-            if own != other:
-                raise Unservable(
-                    f"{draft.path} cannot draft for {load.name}, because their vocabularies "
-                    f"differ: token {token} is {own.decode(errors='replace')!r} in one and "
-                    f"{other.decode(errors='replace')!r} in the other."
-                )
-        settings = draft_load(load)
-        return load.draft.size + measure(draft, settings, ContextShape(settings.context, 1)).total

@@ -16,7 +16,7 @@ from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.kv.keys import keys_of
 from cortexlite.worker.engine.sampling.sampler import BAN, Sampler, split_seed
 from cortexlite.worker.engine.sequence import PromptScoring, PromptTokens, SamplingState, Sequence
-from cortexlite.worker.engine.speculation.draft_model import DraftModel
+from cortexlite.worker.engine.speculation.drafter import Predictor
 from cortexlite.worker.engine.step import Engine
 from cortexlite.worker.engine.step_budget import StepBudget
 from cortexlite.worker.input.chat import Prompt
@@ -39,7 +39,7 @@ class GenerationRunner(Engine):
         emit: Emit,
         step_budget: StepBudget,
         disk: CacheFolder | None,
-        draft: DraftModel | None,
+        predictor: Predictor | None,
     ) -> None:
         plan = load.profile
         assert plan
@@ -50,7 +50,7 @@ class GenerationRunner(Engine):
             CheckpointStore(load.cache_memory, needs_checkpoints=plan.needs_checkpoints, disk=disk),
             speculate=load.speculate,
             fail=lambda job_id, error: emit(job_id, failure(error)),
-            draft_model=draft,
+            predictor=predictor,
         )
         self._vocabulary = model.vocabulary
         self._load = load

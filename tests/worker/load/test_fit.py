@@ -15,7 +15,7 @@ from cortexlite.pool.sizing import describe_load
 from cortexlite.worker.llama.backend import capture_log
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.load.measure import Measurer
-from tests.kit import shapes
+from tests.kit import heads, shapes
 from tests.kit.server import CHAT, Running, cortexlite
 
 
@@ -67,9 +67,23 @@ def test_llama_cpp_is_told_which_experts_stay(tmp_path):
 
 
 def test_the_estimate_is_within_a_tenth_of_a_real_load(starters):
-    shown = json.loads(cortexlite("show", CHAT, "--json").stdout)
-    with Running(CHAT) as server:
-        server.ask("completions", model=CHAT, prompt=list(range(600)), max_tokens=2)
+    shown = json.loads(cortexlite("show", CHAT, "--context=4096", "--json").stdout)
+    with Running(CHAT, "--context=4096") as server:
+        # The cache takes memory only as it fills.
+        server.ask("completions", model=CHAT, prompt=list(range(4090)), max_tokens=2)
         assert server.card(CHAT)["worker"]["memory"] == shown["memory"]
         assert shown["memory"] == pytest.approx(server.worker(CHAT).memory_info().rss, rel=0.1)
     assert shown["plan"]
+
+
+def test_a_head_is_counted_and_gives_way_before_the_context_does(tmp_path):
+    path = heads.model(tmp_path / "model.gguf")
+    load = describe_load(store.Model("model", (path,)), LoadOptions(1, devices=[]), 2**40)
+    measurer = Measurer(load)
+    used, unused = measurer.profile(load), measurer.profile(replace(load, speculate=False))
+    assert used.head and not unused.head
+    assert used.memory > unused.memory + 4 * 2048 * 2 * 64 * 2  # its cells, K and V, in F16
+    for fixed_context in (False, True):
+        tight = measurer.profile(replace(load, budget=used.memory - 1, fixed_context=fixed_context))
+        assert (tight.head, tight.max_length, tight.memory) == (False, 4096, unused.memory)
+        assert "no memory" in tight.why_no_head

@@ -142,10 +142,12 @@ class KVCache:
     def snapshot(self, slot: int) -> Checkpoint:
         return Checkpoint(self.lengths[slot], self._context.save(slot, partial=True))
 
-    def undo_point(self, slot: int) -> Checkpoint:
-        """A snapshot that need only last until the slot's next one."""
-        on_card = self.policy.undo_on_card
-        state = self._context.save(slot, partial=True, on_card=on_card)
+    def undo_point(self, slot: int, earlier: Checkpoint | None) -> Checkpoint:
+        """A snapshot that lasts until the slot's next one. It takes the `earlier` one's memory."""
+        if earlier and earlier.length == self.lengths[slot]:
+            return earlier
+        on_card, memory = self.policy.undo_on_card, earlier.state if earlier else None
+        state = self._context.save(slot, partial=True, on_card=on_card, into=memory)
         return Checkpoint(self.lengths[slot], state, on_card)
 
     def checkpoint(self, slot: int) -> None:

@@ -1,147 +1,145 @@
-"""Speculation by a small model. It drafts for a sequence that decodes alone, while that pays."""
+"""A small model as a predictor. Each of its slots holds the end of one sequence's text."""
 
-import math
-from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from cortexlite.worker.engine.kv.keys import Keys, common_length
 from cortexlite.worker.engine.sequence import Sequence
-from cortexlite.worker.engine.step_budget import StepCost
+from cortexlite.worker.engine.speculation.drafter import Decoded
 from cortexlite.worker.llama.context import Context, Floats, Run, State
 
-CELLS = 2048  # the draft model's context. It sees only the end of a longer text.
-_LONGEST = 12  # tokens in a draft
-_BUCKETS = 8  # hit rates are kept apart for this many levels of confidence
-_PRIOR = 3  # the expected hit rate weighs as much as this many real guesses
+VISIBLE = 2048  # tokens. It sees only the end of a longer text.
+CELLS = 2 * VISIBLE  # for all its slots
 _PREFILL_COST = 0.1  # of a token, where decoding one costs 1
-_DECAY = 0.9  # of the running totals, at each draft
-_TOLERATED_LOSS = 1.0  # in steps of the large model. Past it, drafting rests.
+_SHORT_RUN = 32  # tokens. A longer run is prefilled in a batch of its own.
 
 
-class _Attempt(NamedTuple):
-    start: int  # the sequence's length at the time
-    guesses: list[tuple[int, float]]  # each token, and the draft model's confidence in it
-    offered: int  # how many of them went into the draft
-    cost: float
-
-
-class _DraftHistory:
-    """How drafting has gone for one sequence. Costs are in steps of the large model."""
-
-    def __init__(self, sequence: Sequence) -> None:
-        self.sequence = sequence
-        self.rest_until = 0
-        self.tokens = self.cost = 0.0
-        self._rest = 24
-        self._guesses: Counter[int] = Counter()
-        self._hits: Counter[int] = Counter()
-
-    @property
-    def speedup(self) -> float:
-        return max(1, (self.tokens + _PRIOR) / (self.cost + _PRIOR))
-
-    @property
-    def hit_rate(self) -> float:
-        return (self._hits.total() + 0.7 * _PRIOR) / (self._guesses.total() + _PRIOR)
-
-    def chance(self, confidence: float) -> float:
-        bucket = int(confidence * _BUCKETS)
-        hits = self._hits[bucket] + _PRIOR * math.sqrt(confidence)
-        return hits / (self._guesses[bucket] + _PRIOR)
-
-    def score(self, attempt: _Attempt) -> None:
-        """Compare a draft with the tokens that came, and rest if drafting has not paid."""
-        hits = 0
-        actual = self.sequence.tokens(attempt.start, attempt.start + len(attempt.guesses))
-        for (guess, confidence), token in zip(attempt.guesses, actual, strict=False):
-            self._guesses[int(confidence * _BUCKETS)] += 1
-            if guess != token:
-                break
-            self._hits[int(confidence * _BUCKETS)] += 1
-            hits += 1
-        self.tokens = _DECAY * self.tokens + 1 + min(hits, attempt.offered)
-        self.cost = _DECAY * self.cost + attempt.cost
-        if self.cost - self.tokens > _TOLERATED_LOSS:
-            self.rest_until = len(self.sequence) + self._rest
-            self._rest *= 3
-            self.tokens = self.cost = 0.0
+@dataclass
+class _Slot:
+    tokens: Keys = field(default_factory=lambda: np.empty(0, np.int64))
+    # A recurrent model's state after its first `saved_length` tokens, from before it guessed.
+    saved: State | None = None
+    saved_length: int = 0
 
 
 class DraftModel:
-    def __init__(self, context: Context, vocabulary: int, cost: float, *, recurrent: bool) -> None:
-        """`cost` is that of its step. `vocabulary` is how many tokens both models have."""
+    longest = 12
+
+    def __init__(
+        self, context: Context, vocabulary: int, cost: float, *, visible: int, recurrent: bool
+    ) -> None:
+        """`vocabulary` is how many tokens both models have."""
+        self.cost = cost
         self._context = context
         self._vocabulary = vocabulary
-        self._cost = cost
+        self._room = visible - self.longest
         self._recurrent = recurrent
-        self._cached = np.empty(0, np.int64)
-        self._before_guessing: tuple[int, State | None] = (0, None)
-        self._record: _DraftHistory | None = None
-        self._last: _Attempt | None = None
+        self._slots = [_Slot() for _ in range(context.slots)]
+        self._guessing: dict[int, int] = {}  # from the id of a sequence to its slot
 
-    def speedup(self, sequence: Sequence) -> float:
-        """What a draft from here is expected to gain."""
-        return self._record_of(sequence).speedup
+    def observe(self, batch: list[Decoded], *, suspended: bool) -> None:
+        """It needs nothing of the large model's."""
 
-    def propose(self, sequence: Sequence, cost: StepCost, limit: int) -> list[int]:
-        record, room = self._record_of(sequence), self._context.cells - _LONGEST
-        if len(sequence) < record.rest_until or limit < 1 or room < 2:
-            return []
-        # The visible part moves on by half the context at a time, so that most calls reuse it.
-        first = max(0, len(sequence) - room // 2) // (room // 2) * (room // 2)
-        text = np.array(sequence.tokens(first, len(sequence)), np.int64)
-        text[text >= self._vocabulary] = 0
-        uncached = len(text) - common_length(text, self._cached)
-        # A short reply could not repay the prefill of a long prompt.
-        if uncached * _PREFILL_COST * self._cost > 2 + len(sequence.output) / 8:
-            return []
-        logits = self._prefill(text)
-        guesses: list[tuple[int, float]] = []
-        draft: list[int] = []
-        chance = 1.0
-        while True:
-            token = int(logits.argmax())
-            confidence = float(np.nan_to_num(1 / np.exp(logits - logits[token]).sum()))
-            guesses.append((token, confidence))
-            chance *= record.chance(confidence)
-            # Offer this token only if its chance pays for one more row in the large model's step.
-            if chance < record.speedup * (cost.of(len(draft) + 2) - cost.of(len(draft) + 1)):
-                break
-            draft.append(token)
-            cost_of_another = record.speedup * (self._cost + 0.7 * cost.row)
-            if len(draft) == min(limit, _LONGEST) or chance * record.hit_rate < cost_of_another:
-                break
-            logits = self._decode([token])
-        spent = len(guesses) * self._cost + cost.of(len(draft) + 1)
-        self._last = _Attempt(len(sequence), guesses, len(draft), spent)
-        return draft
+    def ready(self, sequences: list[Sequence]) -> list[Sequence]:
+        chosen, cells = [], self._context.cells
+        for sequence in sequences if self._room >= 2 else ():
+            text = self._text(sequence)
+            uncached = len(text) - max(self._reusable(slot, text) for slot in self._slots)
+            # A short reply could not repay the prefill of a long prompt.
+            repays = uncached * _PREFILL_COST * self.cost <= 2 + len(sequence.output) / 8
+            if repays and len(text) + self.longest <= cells:
+                chosen.append(sequence)
+                cells -= len(text) + self.longest
+        return chosen
 
-    def _record_of(self, sequence: Sequence) -> _DraftHistory:
-        if not self._record or self._record.sequence is not sequence:
-            self._record = _DraftHistory(sequence)
-        elif self._last:
-            self._record.score(self._last)
-        self._last = None
-        return self._record
-
-    def _prefill(self, text: Keys) -> Floats:
-        kept = common_length(text[:-1], self._cached)
-        if self._recurrent and kept < len(self._cached):
-            length, state = self._before_guessing
-            if state is None or length > kept or not self._context.restore(0, state, partial=True):
-                length = 0
-            kept = length
-        if kept < len(self._cached):
-            self._context.truncate(0, kept)
-        self._cached = self._cached[:kept]
-        logits = self._decode(text[kept:].tolist())
+    def begin(self, sequences: list[Sequence]) -> Floats:
+        texts = self._assign_slots(sequences)
+        for number, text in texts.items():
+            self._go_back(number, self._reusable(self._slots[number], text))
+        needed = sum(len(text) + self.longest for text in texts.values())
+        others = [number for number in range(len(self._slots)) if number not in texts]
+        while (
+            others
+            and needed + sum(len(self._slots[n].tokens) for n in others) > self._context.cells
+        ):
+            self._go_back(others.pop(), 0)
+        for number, text in texts.items():
+            self._fork_if_longer(number, text)
+            if len(missing := text[len(self._slots[number].tokens) : -1]) > _SHORT_RUN:
+                self._decode({number: missing.tolist()}, outputs=0)
+        logits = self._decode(
+            {n: text[len(self._slots[n].tokens) :].tolist() for n, text in texts.items()}
+        )
         if self._recurrent:
-            self._before_guessing = len(text), self._context.save(0, partial=True)
+            for number, text in texts.items():
+                slot = self._slots[number]
+                slot.saved, slot.saved_length = self._context.save(number, partial=True), len(text)
         return logits
 
-    def _decode(self, tokens: list[int]) -> Floats:
-        logits: Floats = self._context.decode([Run(0, len(self._cached), tokens, 1)])[0]
-        self._cached = np.append(self._cached, tokens)
-        return logits[: self._vocabulary]
+    def follow(self, guesses: dict[Sequence, int]) -> Floats:
+        return self._decode({self._guessing[id(s)]: [token] for s, token in guesses.items()})
+
+    def clear(self) -> None:
+        for number in range(len(self._slots)):
+            self._go_back(number, 0)
+
+    def _text(self, sequence: Sequence) -> Keys:
+        """The visible part moves on by half the room at a time, so that most calls reuse it."""
+        half = self._room // 2
+        first = max(0, len(sequence) - half) // half * half
+        text = np.array(sequence.tokens(first, len(sequence)), np.int64)
+        text[text >= self._vocabulary] = 0
+        return text
+
+    def _reusable(self, slot: _Slot, text: Keys) -> int:
+        """How many of a text's tokens a slot can supply. The last is decoded for its logits."""
+        common = common_length(text[:-1], slot.tokens)
+        if not self._recurrent or common == len(slot.tokens):
+            return common
+        return slot.saved_length if slot.saved is not None and slot.saved_length <= common else 0
+
+    def _assign_slots(self, sequences: list[Sequence]) -> dict[int, Keys]:
+        """Each sequence's slot and text. The longest matches choose first."""
+        texts = [self._text(sequence) for sequence in sequences]
+        matches = [
+            (-self._reusable(slot, text), len(slot.tokens), number, index)
+            for index, text in enumerate(texts)
+            for number, slot in enumerate(self._slots)
+        ]
+        numbers: dict[int, int] = {}
+        for *_, number, index in sorted(matches):
+            if index not in numbers and number not in numbers.values():
+                numbers[index] = number
+        self._guessing = {id(sequence): numbers[index] for index, sequence in enumerate(sequences)}
+        return {numbers[index]: text for index, text in enumerate(texts)}
+
+    def _fork_if_longer(self, number: int, text: Keys) -> None:
+        """The choices of one prompt, and chats with one system prompt, read that only once."""
+        lengths = [self._reusable(slot, text) for slot in self._slots]
+        if max(lengths) > lengths[number] + _SHORT_RUN:
+            source = lengths.index(max(lengths))
+            self._go_back(number, 0)
+            self._context.fork(source, number)
+            self._slots[number] = replace(self._slots[source])
+            self._go_back(number, lengths[source])
+
+    def _go_back(self, number: int, length: int) -> None:
+        slot = self._slots[number]
+        if length == len(slot.tokens):
+            return
+        if self._recurrent and length:
+            assert slot.saved is not None
+            if not self._context.restore(number, slot.saved, partial=True):
+                length = 0
+        self._context.truncate(number, length)
+        slot.tokens = slot.tokens[:length]
+        if not length:
+            slot.saved = None
+
+    def _decode(self, tokens: dict[int, list[int]], outputs: int = 1) -> Floats:
+        runs = [Run(n, len(self._slots[n].tokens), new, outputs) for n, new in tokens.items()]
+        logits = self._context.decode(runs)
+        for number, new in tokens.items():
+            self._slots[number].tokens = np.append(self._slots[number].tokens, new)
+        return logits[:, : self._vocabulary]

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 
-from cortexlite.worker.engine.step_budget import StepCost
+from cortexlite.worker.engine.speculation.costs import DraftCost
 
 MAX_DRAFT = 32
 _NGRAMS = (4, 2)  # how many of the latest tokens are looked up
+_HOPELESS = 0.05  # a chance too small to pay for a row anywhere
 _PRIOR = 4  # the expected hit rate weighs as much as this many real guesses
 
 
@@ -48,20 +51,24 @@ class PromptLookup:
                 differ = (n for n in range(most) if tokens[source - n - 1] != tokens[-n - 1])
                 self._source, self._matched = source, next(differ, most)
 
-    def propose(self, cost: StepCost, sequences: int, limit: int, beat: float = 1) -> list[int]:
-        """The draft that yields most tokens for its cost, if all `sequences` drafted as much.
+    def propose(self, cost: DraftCost, limit: int, beat: float = 1) -> list[int]:
+        """The draft that yields most tokens for its cost.
 
         It is empty unless it makes decoding more than `beat` times as fast.
         """
         if self._source is None:
             return []
-        best, best_rate = 0, beat / cost.of(sequences)
-        expected = chance = 1.0
-        for length in range(1, min(limit, MAX_DRAFT) + 1):
-            chance *= self._chance(self._matched + length - 1)
+        matches = range(self._matched, self._matched + min(limit, MAX_DRAFT))
+        chances = list(accumulate(map(self._chance, matches), mul))
+        best, best_rate, expected = 0, beat, 1.0
+        for length, (chance, price) in enumerate(
+            zip(chances, cost.by_length(chances), strict=True), 1
+        ):
             expected += chance
-            if (rate := expected / cost.of(sequences * (length + 1))) > best_rate:
+            if (rate := expected / price) > best_rate:
                 best, best_rate = length, rate
+            elif chance < _HOPELESS:
+                break
         passage = self._tokens[self._source : self._source + best]
         return (passage * best)[:best]  # a passage that reaches the end repeats itself
 

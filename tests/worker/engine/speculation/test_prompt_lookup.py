@@ -2,6 +2,7 @@ from random import Random
 
 import pytest
 
+from cortexlite.worker.engine.speculation.costs import DraftCost
 from cortexlite.worker.engine.speculation.prompt_lookup import PromptLookup
 from cortexlite.worker.engine.step_budget import LLAMA_CPU, OUR_CPU, StepCost
 
@@ -13,7 +14,7 @@ def cost_of(step, prompt, reply):
     """What generating `reply` costs with drafts, where a plain step costs 1."""
     lookup, done, cost = PromptLookup(prompt), 0, 0.0
     while done < len(reply):
-        draft = lookup.propose(step, 1, 32)
+        draft = lookup.propose(DraftCost(step.of), 32)
         cost += step.of(1 + len(draft))
         for guess in [*draft, None][: len(reply) - done]:
             lookup.extend(token := reply[done])
