@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from cortexlite.cli import batch, connect, doctor, lend, models, remote, remove,
 from cortexlite.cli.options import with_flag_groups
 from cortexlite.cli.output import printable
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
+
+if TYPE_CHECKING:
+    from cortexlite.pool.head_start import HeadStart
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -88,11 +91,11 @@ def _redirect_llama_server_flags(arguments: list[str]) -> None:
                     )
 
 
-def main() -> None:
+def main(head_start: "HeadStart | None") -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a model's characters
         sys.stdout.reconfigure(errors="replace")
     try:
         _redirect_llama_server_flags(sys.argv[1:])
-        app(prog_name="cortexlite")
+        app(prog_name="cortexlite", obj=head_start)
     except CortexliteError as error:
         sys.exit(f"Error: {printable(' '.join(error.message.splitlines()))}")

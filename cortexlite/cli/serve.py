@@ -98,8 +98,7 @@ def serve(
     verbose: Annotated[bool, flag("--verbose", "Also log what workers print.")] = False,
 ) -> None:
     """Serve models over the OpenAI API."""
-    import asyncio
-
+    from cortexlite.pool.head_start import HeadStart
     from cortexlite.pool.pool import Pool, PoolOptions
     from cortexlite.server import lifecycle
     from cortexlite.server.http.access import Access
@@ -118,8 +117,11 @@ def serve(
     selection = Selection(library, models or [], adapter or [], load.draft)
     with progress_bars() as report:
         named = selection.install(report)
+    head_start = load.invocation.ensure_object(HeadStart)  # `__main__.py` has usually made it
+    if not named:
+        head_start.end_worker()
     pinned = frozenset(model.host.name for model in named)
-    pool = Pool(PoolOptions(options, budget, idle_timeout, pinned, max_queue))
+    pool = Pool(PoolOptions(options, budget, idle_timeout, pinned, max_queue), head_start.worker)
     responses = ResponseStore(home() / "responses.sqlite3", store_days) if store else None
     service = Service(selection, pool, Metrics(pool), responses, load_tiktoken(library))
-    asyncio.run(lifecycle.serve(service, named, access, port, drain_timeout, lifeline))
+    head_start.runner.run(lifecycle.serve(service, named, access, port, drain_timeout, lifeline))

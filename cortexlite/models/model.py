@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.jobs import ModelSettings, Sampling
-from cortexlite.ipc.loading import Layer, Sizes
+from cortexlite.ipc.loading import HeadSizes, Layer, Sizes
 from cortexlite.models.catalog import CatalogEntry
 from cortexlite.models.gguf.companions import (
     check_adapter,
@@ -132,20 +132,25 @@ class Model:
     def sizes(self) -> Sizes:
         tensors = {name: size for part in self.headers for name, size in part.tensors.items()}
         count = min(self.header.layers - 1, len(tensors))
-        # llama.cpp counts the layers that predict further tokens, and leaves their weights out.
-        loaded = count - (self.header.number("nextn_predict_layers") or 0)
+        # llama.cpp counts the layers that predict further tokens, and loads them only if asked.
+        trunk = max(count - (self.header.number("nextn_predict_layers") or 0), 0)
         tied = "output.weight" not in tensors and "token_types.weight" not in tensors
         output = tensors.get("token_embd.weight" if tied else "output.weight", 0)
         sizes = Sizes(self.size, [Layer() for _ in range(count)], output, tied)
         for name, size in tensors.items():
             found = re.match(r"blk\.(\d{1,5})\.(\w*)", name)
-            if found and int(found[1]) < loaded:
+            if found and int(found[1]) < count:
                 layer, tensor, part = sizes.layers[int(found[1])], found[0], found[2]
                 layer.size += size
                 if re.fullmatch(r"ffn_(up|down|gate|gate_up)_(ch)?exps", part):
                     layer.experts[tensor] = layer.experts.get(tensor, 0) + size
                 elif re.fullmatch(r"ffn_(up|down|gate)", part):
                     layer.feed_forward[tensor] = layer.feed_forward.get(tensor, 0) + size
+        blocks, first = sizes.layers[trunk:], f"blk.{trunk}.nextn"
+        sizes.layers[trunk:] = [Layer() for _ in blocks]
+        if blocks and f"{first}.eh_proj.weight" in tensors:
+            tables = (f"{first}.{name}.weight" for name in ("embed_tokens", "shared_head_head"))
+            sizes.head = HeadSizes(blocks, sum(tensors.get(name, 0) for name in tables))
         return sizes
 
     @property

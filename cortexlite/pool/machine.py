@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def default_threads() -> int:
-    """One for each fast physical core. Threads spin at barriers, so a slow core delays them all."""
+    """One for each fast physical core. llama.cpp's kernels wait for the slowest thread."""
     counts = [_fast_cores() or psutil.cpu_count(logical=False) or psutil.cpu_count() or 1]
     if hasattr(psutil.Process, "cpu_affinity"):
         counts.append(len(psutil.Process().cpu_affinity()))

@@ -52,8 +52,10 @@ class PoolOptions:
 
 
 class Pool:
-    def __init__(self, options: PoolOptions) -> None:
+    def __init__(self, options: PoolOptions, spare: Worker | None) -> None:
+        """The first load takes the `spare` worker, which has been started and asked nothing."""
         self._options = options
+        self._spare = spare
         self._residents: dict[Resident, asyncio.Task[None]] = {}
         self._overrides: dict[str, LoadOptions] = {}
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
@@ -253,6 +255,10 @@ class Pool:
             log.warning(
                 "%s runs on llama.cpp's CPU kernels, because %s", model.name, ready.fallback
             )
+        if ready.why_no_head:
+            log.warning(
+                "%s does not draft with its head, because %s", model.name, ready.why_no_head
+            )
         where = f"{ready.device}, with a context of {ready.context} and {ready.kernels} kernels"
         log.info("Loaded %s on %s%s", model.name, where, f". {ready.why}" if ready.why else "")
         resident.status = ResidentStatus.READY
@@ -284,7 +290,7 @@ class Pool:
 
     async def _start_worker(self, resident: Resident, load: Load) -> Ready:
         resident.status = ResidentStatus.MEASURING
-        worker = resident.worker = await Worker.spawn(load.name)
+        worker = resident.worker = await self._new_worker(load.name)
         async with self._room.claim(resident, worker, load) as plan:
             resident.status = ResidentStatus.LOADING
             if len(plan.cards) < len(plan.usable):
@@ -307,6 +313,13 @@ class Pool:
         if ready.prices and not load.prices and not disturbed:
             await asyncio.to_thread(prices.remember, load, plan, ready.prices)
         return ready
+
+    async def _new_worker(self, name: str) -> Worker:
+        spare, self._spare = self._spare, None
+        if spare and spare.alive:
+            spare.name = name
+            return spare
+        return await Worker.spawn(name)
 
     async def _end(self, resident: Resident, ending: CortexliteError) -> None:
         """Fail its requests with `ending`, and wait for its worker to exit."""

@@ -44,8 +44,10 @@ def _read() -> _File:
 
 
 def _key(load: Load, plan: Profile) -> str:
-    model = load.identity, load.draft, load.kv_type, load.threads, load.kernels
+    model: tuple[object, ...] = load.identity, load.draft, load.kv_type, load.threads, load.kernels
     place = plan.placement, [card.description for card in plan.cards], plan.undo_on_card
+    if plan.head:
+        model = (*model, "head")
     return hashlib.sha256(repr((version("llama-cpp-python"), model, place)).encode()).hexdigest()[
         :32
     ]

@@ -1,7 +1,6 @@
 """Starts the server, says when it is ready, and drains it."""
 
 import asyncio
-import gc
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from cortexlite import __version__
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.imports import importing
 from cortexlite.models.model import Model
 from cortexlite.server.http.access import Access
 from cortexlite.server.lifeline import Lifeline
@@ -105,6 +105,7 @@ def _stop_requests(lifeline: Lifeline | None) -> tuple[asyncio.Future[None], asy
     return stop, hurry
 
 
+@importing()
 def _build(service: Service, access: Access) -> "uvicorn.Server":
     import uvicorn
 
@@ -129,8 +130,6 @@ def _build(service: Service, access: Access) -> "uvicorn.Server":
         timeout_graceful_shutdown=1,
     )
     config.load()
-    # A garbage collection pauses every request. This keeps the imported libraries out of it.
-    gc.freeze()
     return HttpServer(config)
 
 

@@ -16,6 +16,7 @@ from functools import partial
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, NoSpace
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Started
+from cortexlite.ipc.imports import importing
 from cortexlite.ipc.loading import Lend, Load, Probe
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner
@@ -36,9 +37,10 @@ def main() -> None:
     events: list[tuple[int, Event]] = []  # for the next frame
     try:
         # Imported only once the pipe has taken stdout, since native code may print as it loads.
-        from cortexlite.worker.intake import Intake
-        from cortexlite.worker.llama.vocabulary import STACK_BYTES
-        from cortexlite.worker.load.open import load_runner
+        with importing():
+            from cortexlite.worker.intake import Intake
+            from cortexlite.worker.llama.vocabulary import STACK_BYTES
+            from cortexlite.worker.load.open import load_runner
 
         load = _answer_until_load(pipe)
         pipe.listen()  # already, so that a slow load ends if the server does

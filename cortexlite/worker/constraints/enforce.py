@@ -5,7 +5,6 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits
 from msgspec.structs import replace
 
 from cortexlite.ipc import limits
@@ -21,7 +20,6 @@ from cortexlite.worker.constraints.schema import (
     walk,
 )
 
-_LIMITS = LLParserLimits(verbose_errors=False)
 _MAPS = ("properties", "patternProperties", *DEFINITIONS)  # keywords that hold schemas by name
 _LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")  # keywords that hold a list of schemas
 _UPPER_BOUNDS = ("const", "enum", "maximum", "exclusiveMaximum")
@@ -257,11 +255,14 @@ def _problem(schema: Schema) -> str | None:
 
 @lru_cache(maxsize=2048)
 def _compile_error(text: str) -> str | None:
+    from llguidance import LLMatcher, LLParserLimits
+
     try:
         grammar = LLMatcher.grammar_from_json_schema(text)
     except ValueError as error:
         return str(error)
-    return " ".join(LLMatcher.validate_grammar(grammar, limits=_LIMITS).split())[:400] or None
+    error_text = LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False))
+    return " ".join(error_text.split())[:400] or None
 
 
 def _too_low(value: Any) -> bool:

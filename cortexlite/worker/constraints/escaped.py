@@ -8,7 +8,6 @@ import re
 import warnings
 from contextlib import suppress
 
-from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from cortexlite.ipc.jobs import Constraint
@@ -44,6 +43,8 @@ _COMMON = {
 
 
 def within_json_string(constraint: Constraint) -> Constraint:
+    from llguidance import LLMatcher
+
     if constraint.kind == "regex":
         return replace(constraint, value=_escape_regex(constraint.value))
     escaped = _LARK_TOKEN.sub(_escape_lark_token, constraint.value)

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
-from llguidance.gbnf_to_lark import any_to_lark
-
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Constraint
@@ -152,8 +150,10 @@ class Rules:
             return self.terminal(regex_literal(value))
         if len(_DEFINITION.findall(value)) > limits.GRAMMAR_RULES:
             raise InvalidInput(f"'{param}' has more than {limits.GRAMMAR_RULES} rules.", param)
+        from llguidance import gbnf_to_lark
+
         try:
-            return self.rule(f"%lark {{\n{any_to_lark(value)}\n}}")
+            return self.rule(f"%lark {{\n{gbnf_to_lark.any_to_lark(value)}\n}}")
         except Exception as error:  # llguidance's GBNF reader raises nothing more exact
             reason = str(error).partition("\n")[0][:300]
             raise InvalidInput(f"'{param}' is neither Lark nor GBNF: {reason}", param) from None

@@ -2,22 +2,25 @@
 
 import re
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20 * limits.OPTIONAL_PROPERTIES)
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_ITEMS_IN_ROW = 20 * limits.OPTIONAL_PROPERTIES
 
 
 class GrammarMatcher:
     """One sequence's position in a compiled grammar."""
 
-    def __init__(self, start: LLMatcher, vocabulary_size: int) -> None:
+    def __init__(self, start: "LLMatcher", vocabulary_size: int) -> None:
         self._start = start
         self._size = vocabulary_size
 
@@ -26,7 +29,7 @@ class GrammarMatcher:
         return GrammarMatcher(self._start, self._size)
 
     @cached_property
-    def _matcher(self) -> LLMatcher:
+    def _matcher(self) -> "LLMatcher":
         return self._start.deep_copy()
 
     @property
@@ -71,14 +74,19 @@ class GrammarCompiler:
             raise InvalidInput(f"'{param}' cannot be enforced: {reason[:400]}", param)
         return GrammarMatcher(start, self._vocabulary.size)
 
-    def _start(self, lark: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+    def _start(self, lark: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        parser_limits = LLParserLimits(verbose_errors=False, max_items_in_row=_ITEMS_IN_ROW)
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=parser_limits)
         # Some errors show only at the first mask. They must be found before the reply starts.
         matcher.compute_bitmask()
         return matcher
 
     @cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         return LLTokenizer(
             TokenizerWrapper(_TokenSource(self._vocabulary)),
             eos_token=sorted(self._vocabulary.ends),

@@ -13,6 +13,7 @@ from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.events import Text, Tokens
 from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, ModelSettings, Tokenize
 from cortexlite.ipc.loading import Load
+from cortexlite.worker.background import Background
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt
@@ -37,6 +38,14 @@ class PromptBuilder:
         self._vocabulary = model.vocabulary
         self._template = model.template("tool_use") or model.template()
         self._context = load.context
+
+    def prepare_for_chats(self) -> None:
+        """Start to find the control tokens and compile the template, while the load goes on.
+
+        A failure is not kept, so the first chat meets it again and reports it.
+        """
+        if self._template:
+            Background().start(partial(self._chat_encoder, None))
 
     def describe(self) -> dict[str, str | None]:
         vocabulary = self._vocabulary
