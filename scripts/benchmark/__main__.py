@@ -1,4 +1,4 @@
-"""Races OpenAI-compatible servers in interleaved rounds, or times one server's start."""
+"""Races OpenAI-compatible servers in interleaved rounds, or times their starts."""
 
 import secrets
 import shlex
@@ -66,26 +66,38 @@ def race(
 
 
 @app.command()
-def start(url: str, command: str, model: str = "smollm2-135m", rounds: int = 5):
-    """Run COMMAND, and print the time to its first reply at URL and its memory after that."""
+def start(
+    url: str,
+    commands: Annotated[list[str], typer.Argument(metavar="COMMAND...")],
+    model: str = "smollm2-135m",
+    rounds: int = 5,
+):
+    """Run each COMMAND in turn, and print the time to its first reply at URL and its memory."""
     target = workloads.Target(url, url, url, model, "")
-    seconds, memory = [], []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        quiet = subprocess.DEVNULL
-        with psutil.Popen(shlex.split(command), stdout=quiet, stderr=quiet) as process:
-            try:
-                while not replies(target):
-                    if process.poll() is not None or time.perf_counter() - began > 300:
-                        sys.exit("The server did not start.")
-                    time.sleep(0.02)
-                seconds.append(time.perf_counter() - began)
-                workloads.choices(target, Random(), 1)
-                family = [process, *process.children(recursive=True)]
-                memory.append(sum(member.memory_info().rss for member in family))
-            finally:
-                process.terminate()
-    print(f"First reply: {summary(seconds)}. Resident memory: {median(memory) / 1e6:.0f} MB.")
+    seconds, memory = np.empty((2, len(commands), rounds))
+    for turn in range(rounds):
+        seed = secrets.randbits(64)
+        for index in np.roll(range(len(commands)), -turn):
+            seconds[index, turn], memory[index, turn] = one_start(commands[index], target, seed)
+    print("| Command | First reply | Resident memory |\n|---|---|---|")
+    for command, times, sizes in zip(commands, seconds, memory, strict=True):
+        print(f"| `{command}` | {summary(times)} | {summary(sizes / 1e6, 'MB')} |")
+
+
+@app.command()
+def stand_ins(
+    servers: Annotated[list[str], typer.Argument(metavar="NAME=COMMAND...")],
+    rounds: int = 3,
+    only: Annotated[str, typer.Option(help="Only the stand-ins whose name has this in it.")] = "",
+    folder: Annotated[Path | None, typer.Option(help="Keep the files, of 10 GB, here.")] = None,
+    busy: Annotated[bool, typer.Option("--busy", help="Keep one core busy meanwhile.")] = False,
+):
+    """Race servers on the shapes of real models. Each command has {model} and {port} in it."""
+    import stand_ins
+
+    stand_ins.race(
+        dict(server.split("=", 1) for server in servers), rounds, only, folder, busy=busy
+    )
 
 
 @app.command()
@@ -93,7 +105,7 @@ def kernels(
     kernels: str = "auto",
     threads: int = default_threads(),
     rounds: int = 5,
-    only: Annotated[str, typer.Option(help="Only the rows whose name has this in it.")] = "",
+    only: Annotated[str, typer.Option(help="Only the rows that match this pattern.")] = "",
 ):
     """Print each kernel's rate, its share of the machine's peak, and its lead over llama.cpp's."""
     from kernels import operations
@@ -143,11 +155,53 @@ def streams(
 
 
 @app.command()
+def head_drafts(peer: Annotated[Path, typer.Argument(help="A llama-server program.")]):
+    """Print how many of a tiny model's head's drafts equal those that llama-server makes."""
+    import drafts
+
+    drafts.compare(peer)
+
+
+@app.command()
+def head_speed(
+    hits: Annotated[bool, typer.Option(help="Build the head so that it can hit.")] = False,
+    quarter: Annotated[bool, typer.Option(help="A quarter of the layers and tokens.")] = False,
+    prompt: int = 384,
+    tokens: int = 128,
+    temperature: float = 0.8,
+    rounds: int = 5,
+):
+    """Print what a head costs or gains one stream, on a stand-in for Qwen3.5-4B."""
+    import drafts
+
+    drafts.speed(prompt, tokens, temperature, rounds, hits=hits, quarter=quarter)
+
+
+@app.command()
 def neighbours(only: Annotated[str, typer.Option(help="Only the rows that have this text.")] = ""):
     """Print how much longer a small chat takes beside the heaviest request of each kind."""
     import neighbours
 
     neighbours.report(only)
+
+
+def one_start(command, target, seed):
+    """Seconds to the first reply, and all its processes' bytes after a request for 8 choices."""
+    began = time.perf_counter()
+    quiet = subprocess.DEVNULL
+    with psutil.Popen(shlex.split(command), stdout=quiet, stderr=quiet) as process:
+        try:
+            while not replies(target):
+                if process.poll() is not None or time.perf_counter() - began > 300:
+                    sys.exit(f"The server did not start: {command}")
+                time.sleep(0.02)
+            seconds = time.perf_counter() - began
+            workloads.choices(target, Random(seed), 1)
+            family = [process, *process.children(recursive=True)]
+            return seconds, sum(member.memory_info().rss for member in family)
+        finally:
+            if process.poll() is None:
+                process.terminate()
 
 
 def replies(target):
@@ -157,9 +211,10 @@ def replies(target):
         return False
 
 
-def summary(seconds):
-    middle = median(seconds)
-    return f"{middle:.3g} s ±{(max(seconds) - min(seconds)) / 2 / middle:.0%}"
+def summary(figures, unit="s"):
+    middle = median(figures)
+    digits = ".3g" if middle < 100 else ",.0f"
+    return f"{middle:{digits}} {unit} ±{(max(figures) - min(figures)) / 2 / middle:.0%}"
 
 
 app(prog_name="scripts/bench")

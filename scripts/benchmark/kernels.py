@@ -1,6 +1,7 @@
 """Our kernels and llama.cpp's without a server: one operation at a time, and whole steps."""
 
 import ctypes
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -11,16 +12,14 @@ import numpy as np
 from workloads import timed
 
 from cortexlite.ipc.loading import Load
-from cortexlite.models.gguf.header import read_header
-from cortexlite.worker.kernels.check import CACHE_TYPES, WEIGHT_TYPES
+from cortexlite.worker.kernels.check import CACHE_TYPES, WEIGHT_TYPES, sample_rows
 from cortexlite.worker.kernels.choice import choose
-from cortexlite.worker.llama.backend import ggml
 from cortexlite.worker.llama.context import Context, Run
-from cortexlite.worker.llama.graph import Graph, quantise
+from cortexlite.worker.llama.graph import Graph
 from cortexlite.worker.llama.model import LlamaModel
 
 RANDOM = np.random.default_rng(0)
-UNCACHED = 512 * 2**20  # bytes that no cache holds
+UNCACHED = 256 * 2**20  # bytes that no cache holds
 ROWS, DEPTH = 4096, 2048
 HEADS, GROUP, HEAD_SIZE, KEYS = 8, 4, 128, 4096
 
@@ -43,34 +42,31 @@ def peaks(library, threads, rounds):
         library.native.read_memory(part.ctypes, ctypes.c_int64(len(part)))
         return part.nbytes
 
-    found = {"memory": rate(read, np.array_split(np.ones(UNCACHED // 2, np.float32), threads))}
+    found = {"memory": rate(read, np.array_split(np.ones(UNCACHED // 4, np.float32), threads))}
     for name in ("bytes", "words", "floats"):
         spin = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)((f"spin_{name}", library.native))
         found[name] = rate(spin, [2 * 10**7] * threads)
     return found
 
 
-def copies(graph, values, kind, size):
-    """Tensors of the same values that fill `size` bytes, and the bytes that they do fill."""
-    data = quantise(values, kind)
-    tensors = [graph.empty(values.shape, kind) for _ in range(max(1, size // data.nbytes))]
-    for tensor in tensors:
-        ctypes.memmove(ggml("get_data", tensor), data.ctypes.data, data.nbytes)
+def copies(graph, shape, kind, size):
+    """Tensors of the same random values that fill `size` bytes, and the bytes that they do fill."""
+    some = sample_rows(kind, RANDOM.standard_normal((64, *shape[1:])))
+    data = np.concatenate([some] * (shape[0] // len(some)))
+    tensors = [graph.holding(data, shape, kind) for _ in range(max(2, size // data.nbytes))]
     return tensors, len(tensors) * data.nbytes
 
 
 def products(kind, columns, graph):
     """Some nodes, their multiply-adds, and the bytes that they read."""
-    weights = RANDOM.standard_normal((ROWS, DEPTH), np.float32)
-    matrices, size = copies(graph, weights, kind, UNCACHED // max(1, columns // 16))
+    matrices, size = copies(graph, (ROWS, DEPTH), kind, UNCACHED // max(1, columns // 8))
     x = RANDOM.normal(size=(columns, DEPTH))
     nodes = [graph.op("mul_mat", matrix, graph.tensor(x)) for matrix in matrices]
-    return nodes, len(nodes) * weights.size * columns, size
+    return nodes, len(nodes) * ROWS * DEPTH * columns, size
 
 
 def attention(kind, tokens, graph):
-    rows = RANDOM.standard_normal((KEYS, HEADS, HEAD_SIZE), np.float32)
-    caches, size = copies(graph, rows, kind, UNCACHED // max(1, tokens // 8))
+    caches, size = copies(graph, (KEYS, HEADS, HEAD_SIZE), kind, UNCACHED // max(1, tokens // 8))
     caches = [graph.op("permute", cache, 0, 2, 1, 3) for cache in caches]
     queries = graph.tensor(RANDOM.normal(size=(HEADS * GROUP, tokens, HEAD_SIZE)))
     hidden = np.triu(np.full((tokens, KEYS), -np.inf), KEYS - tokens + 1)
@@ -87,10 +83,9 @@ def operations(kernels, threads, rounds, only):
     print("Peaks, in G a second:", ", ".join(f"{k} {v / 1e9:.3g}" for k, v in peak.items()))
     print(f"\n| {choice.name} | 1 token | 8 tokens | 256 tokens |\n|---|---|---|---|")
     wide = {"F32": "floats", "F16": "words", "BF16": "words"}
-    wide["Q8_0"] = "words" if choice.name in ("avx2", "avx512bw") else "bytes"
     cases = [(k, partial(products, k), wide.get(k, "bytes")) for k in WEIGHT_TYPES]
     cases += [(f"Attention, {k}", partial(attention, k), "floats") for k in CACHE_TYPES]
-    for name, build, arithmetic in (case for case in cases if only in case[0]):
+    for name, build, arithmetic in (case for case in cases if re.search(only, case[0])):
         cells = []
         for tokens in (1, 8, 256):
             with ExitStack() as stack:
@@ -98,17 +93,17 @@ def operations(kernels, threads, rounds, only):
                     ours = stack.enter_context(Graph(threads))
                 nodes, work, size = build(tokens, ours)
                 graphs = ours, stack.enter_context(Graph(threads))
-                own, other = interleaved([partial(g.compute, *nodes) for g in graphs], rounds)
+                own, other = interleaved([partial(g.run, *nodes) for g in graphs], rounds)
             amount, unit, top = (size, "GB", "memory") if tokens == 1 else (work, "G", arithmetic)
             rate = amount / own
-            cells.append(f"{rate / 1e9:.3g} {unit}/s, {rate / peak[top]:.0%}, {other / own:.1f}×")
+            cells.append(f"{rate / 1e9:.0f} {unit}/s, {rate / peak[top]:.0%}, {other / own:.2f}×")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def steps(path, names, threads, rounds, prompt, chunk, rows):
     contexts = []
     for choice in map(choose, names):
-        model = LlamaModel(str(path), repack=choice.repacks(read_header(path).weights))
+        model = LlamaModel(str(path), repack=not choice.library)
         load = Load(path=str(path), task="generation", context=prompt + 512, threads=threads)
         with choice.in_use():
             contexts.append(Context(model, load, 8))

@@ -5,18 +5,14 @@ speed is right, and the text is nonsense.
 """
 
 import json
-import os
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from random import Random
-from statistics import median
 
-import httpx2
+import launch
 import workloads
 
 from tests.kit import shapes
@@ -33,34 +29,12 @@ PLACEMENTS = {
 LARGE_CARD = 24576
 
 
-@contextmanager
-def serving(program, file, env, peer_flags=()):
-    """Yields the URL. `program` is the path of llama-server, or None for cortexlite."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = str(unused.getsockname()[1])
-    command = [sys.executable, "-m", "cortexlite", "serve", file, "--context", str(CONTEXT)]
+def serving(program, file, env, peer_flags=(), own_flags=()):
+    """`program` is the path of llama-server, or None for cortexlite."""
+    command = [sys.executable, "-m", "cortexlite", "serve", file, "--context", CONTEXT, *own_flags]
     if program:
-        command = [program, "--model", file, "--ctx-size", str(CONTEXT), *peer_flags]
-    env = os.environ | env | {"CORTEXLITE_HOME": str(file.with_name("home"))}
-    log, url = file.with_name(f"{port}.log"), f"http://127.0.0.1:{port}"
-    with (
-        log.open("wb") as output,
-        subprocess.Popen([*command, "--port", port], env=env, stdout=output, stderr=output) as run,
-    ):
-        try:
-            while not healthy(url):
-                if run.poll() is not None:
-                    sys.exit(f"{command[0]} did not start:\n{log.read_text(errors='replace')}")
-                time.sleep(0.1)
-            yield url
-        finally:
-            run.kill()
-
-
-def healthy(url):
-    with suppress(httpx2.HTTPError):
-        return workloads.CLIENT.get(f"{url}/health").is_success
-    return False
+        command = [program, "--model", file, "--ctx-size", CONTEXT, *peer_flags]
+    return launch.serving([*command, "--port", "{port}"], file, env)
 
 
 def servers(peer):
@@ -103,8 +77,10 @@ def streams(peer, counts, tokens, rounds, *, real):
                     urls.append(running.enter_context(serving(program, file, env, flags)))
                 # The first round warms each server up, and is dropped.
                 _, *rates = [[rate(url, count, tokens) for url in urls] for _ in range(rounds + 1)]
-            cells = [spread(column, "{:,.0f}") for column in zip(*rates, strict=True)]
-            ratio = spread([ours / other for ours, other in rates], "{:.2f}×") if peer else ""
+            cells = [launch.spread(column, "{:,.0f}") for column in zip(*rates, strict=True)]
+            ratio = (
+                launch.spread([ours / other for ours, other in rates], "{:.2f}×") if peer else ""
+            )
             print(f"| {count} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
@@ -123,8 +99,3 @@ def rate(url, count, tokens):
     began = time.perf_counter()
     made = sum(workloads.together(stream, prompts))
     return made / (time.perf_counter() - began)
-
-
-def spread(values, form):
-    middle = median(values)
-    return f"{form.format(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}"

@@ -15,7 +15,8 @@ from PIL import Image, ImageDraw
 
 # Servers' defaults differ, so every setting is given. Without ignore_eos the work would differ too.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
-CLIENT = httpx2.Client(timeout=1800, trust_env=False)
+# A connection that is kept may be closed by its server just as a request goes out on it.
+CLIENT = httpx2.Client(timeout=1800, trust_env=False, headers={"connection": "close"})
 TICKET = {
     "category": {"enum": ["billing", "technical_problem", "account_access", "shipping"]},
     "priority": {"enum": ["low", "medium", "high"]},
@@ -193,6 +194,13 @@ def greedy_code(target, random, scale):
     return timed(lambda: target.chat(task, max_tokens=160 * scale, temperature=0, ignore_eos=True))
 
 
+def greedy_pair(target, random, scale):
+    """Two requests at once, each for 80 tokens of greedy code"""
+    tasks = [f"Write a Python class that {task}." for task in random.sample(texts.PROGRAMS, 2)]
+    greedy = {"max_tokens": 80 * scale, "temperature": 0, "ignore_eos": True}
+    return timed(lambda: together(lambda task: target.chat(task, **greedy), tasks))
+
+
 def sampled_prose(target, random, scale):
     """160 tokens of sampled prose"""
     return timed(lambda: target.chat(story(random), max_tokens=160 * scale, **SAMPLING))
@@ -213,6 +221,6 @@ def image(target, random, scale):
     ]
 
 
-OTHER_MODELS = [greedy_code, sampled_prose, image]  # for a model with a draft, or one that sees
+OTHER_MODELS = [greedy_code, greedy_pair, sampled_prose, image]  # for a draft model, or images
 THROUGHPUT = [stream, choices, prompt_list, shared_prefix, rewrite, embed, structured, long_prompt]
 LATENCY = [one_choice, cold_start, cached_start, longest_gap]
