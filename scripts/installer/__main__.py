@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import venv
@@ -11,9 +10,8 @@ from pathlib import Path
 
 from cortexlite import graphics
 from scripts.installer.choice import VARIABLE, choose
-from scripts.installer.llama import TITLES, BuildFailed, LlamaBuild, digest, pip, say
+from scripts.installer.llama import PIN, ROOT, TITLES, BuildFailed, LlamaBuild, digest, pip, say
 
-ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "cortexlite/worker/kernels"
 VENV = Path(os.environ.get("VENV") or ROOT / ".venv").absolute()
 PYTHON = VENV / "bin/python"
@@ -43,8 +41,7 @@ def main(extra: str = "") -> None:
         sys.exit(f"Error: {error}")
     if not usable:
         make_environment()
-    pin = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_text("utf-8"))[0]
-    build, for_cpu = LlamaBuild(pin, backend, cards), LlamaBuild(pin, "cpu", cards)
+    build, for_cpu = LlamaBuild(PIN, backend, cards), LlamaBuild(PIN, "cpu", cards)
     if build.failure_note.exists() and not asked:  # a failed build is tried again only on request
         build, advice = for_cpu, build.failure_note.read_text("utf-8")
     if installed.llama != build.key:

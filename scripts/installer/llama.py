@@ -14,6 +14,9 @@ from pathlib import Path
 from cortexlite import graphics
 from cortexlite.graphics import CMAKE_OPTIONS, Backend, Card
 
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cortexlite"
+PIN = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_text("utf-8"))[0]
 _LEAN_BUILD = Path(__file__).with_name("lean-build.cmake")
 # RDMA would carry RPC traffic past an SSH tunnel.
 _COMMON_FLAGS = "-DMTMD_VIDEO=OFF -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF"
@@ -33,10 +36,10 @@ def digest(*parts: object) -> str:
 
 
 class LlamaBuild:
-    def __init__(self, pin: str, backend: Backend, cards: list[Card]) -> None:
+    def __init__(self, pin: str, backend: Backend, cards: list[Card], flags: str = "") -> None:
         self.backend = backend
         self._pin = pin
-        own = os.environ.get("CMAKE_ARGS", "")
+        own = f"{flags} {os.environ.get('CMAKE_ARGS', '')}"
         if backend == "cpu":  # which may stand in for a backend that these turn on
             own = re.sub(rf"-D({'|'.join(CMAKE_OPTIONS.values())})(:BOOL)?=\S*", "", own)
         option = f"-D{CMAKE_OPTIONS[backend]}=ON" if backend in CMAKE_OPTIONS else ""
@@ -45,16 +48,19 @@ class LlamaBuild:
         compilers = os.environ.get("CC"), os.environ.get("CXX")
         machine = platform.system(), platform.machine()
         self.key = digest(pin, self._flags, compilers, machine, compiled_for)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = cache / "cortexlite" / f"llama-{backend}-{self.key}"
+        self._folder = CACHE / f"llama-{backend}-{self.key}"
         self.failure_note = self._folder / "failed.txt"
 
-    def install(self, python: Path) -> None:
-        """Put it in an environment, and check that it loads there."""
+    def wheel(self, python: Path) -> Path:
+        """It is compiled with this Python's pip, unless the cache has it."""
         self._folder.mkdir(parents=True, exist_ok=True)
         if not any(self._folder.glob("*.whl")):
             self._compile(python)
-        pip(python, "install", "--force-reinstall", "--no-deps", *self._folder.glob("*.whl"))
+        return next(self._folder.glob("*.whl"))
+
+    def install(self, python: Path) -> None:
+        """Put it in an environment, and check that it loads there."""
+        pip(python, "install", "--force-reinstall", "--no-deps", self.wheel(python))
         loaded = subprocess.run([python, "-c", _LOAD], capture_output=True, text=True)
         if loaded.returncode:
             reason = (loaded.stderr.splitlines() or [f"status {loaded.returncode}"])[-1]
