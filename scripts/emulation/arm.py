@@ -1,0 +1,28 @@
+"""Linux on 64-bit Arm, under qemu. QEMU_CPU names the processor, which by default has everything."""
+
+import shlex
+
+from scripts.emulation.foreign import MODULES, Foreign
+
+SYSTEM = "/usr/aarch64-linux-gnu"  # Debian's C library for cross compilers
+
+
+class Arm(Foreign):
+    name = "arm"
+    conda_platform = "linux-aarch64"
+    uv_platform = "aarch64-manylinux_2_36"
+    site_packages = "lib/python3.11/site-packages"
+    llama_flags = f"{MODULES} -DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16"
+
+    def command(self) -> list[str]:
+        return [str(self.python / "bin/emulated-python")]
+
+    def variables(self) -> dict[str, str]:
+        return {}
+
+    def adapt(self) -> None:
+        """Python takes this script for itself, so its children are emulated too."""
+        python = shlex.quote(str(self.python / "bin/python3.11"))
+        script = self.python / "bin/emulated-python"
+        script.write_text(f'#!/bin/sh\nexec qemu-aarch64-static -L {SYSTEM} -0 "$0" {python} "$@"\n')
+        script.chmod(0o755)
