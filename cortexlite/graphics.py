@@ -3,11 +3,15 @@
 The installer uses this before any dependency is there, so it needs only the standard library.
 """
 
+import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
+import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,11 +19,11 @@ from typing import Literal, NamedTuple
 Vendor = Literal["NVIDIA", "AMD", "Intel", "Apple"]
 Backend = Literal["cuda", "metal", "rocm", "vulkan", "cpu"]
 
-NEEDS: dict[Backend, str] = {
+_NEEDS: dict[Backend, str] = {
     "cuda": "NVIDIA's driver and the CUDA toolkit",
     "metal": "Xcode's command line tools",
     "rocm": "ROCm 6.3 or newer",
-    "vulkan": "the Vulkan SDK (on Debian and Ubuntu: glslc, libvulkan-dev and spirv-headers)",
+    "vulkan": "the Vulkan SDK",
     "cpu": "a C++ compiler",
 }
 CMAKE_OPTIONS: dict[Backend, str] = {
@@ -39,6 +43,7 @@ _DRIVERS: dict[Vendor, tuple[str, ...]] = {
 _DRM, _DEVICE_FILES = Path("/sys/class/drm"), Path("/dev/dri")
 _PCI_VENDORS: dict[str, Vendor] = {"10de": "NVIDIA", "1002": "AMD", "8086": "Intel"}
 _INTEL_INTEGRATED = "0000:00:02.0"  # its address on the PCI bus
+_DISPLAY_CLASS = uuid.UUID("4d36e968-e325-11ce-bfc1-08002be10318")  # of Windows's devices
 
 
 class Card(NamedTuple):
@@ -51,7 +56,15 @@ def cards() -> list[Card]:
     if platform.system() == "Darwin":
         return [Card("Apple", "Apple silicon's GPU")] if platform.machine() == "arm64" else []
     nvidia = _from_nvidia_smi()
-    return nvidia + [card for card in _from_linux() if card.vendor != "NVIDIA" or not nvidia]
+    on_the_bus = _from_windows() if sys.platform == "win32" else _from_linux()
+    return nvidia + [card for card in on_the_bus if card.vendor != "NVIDIA" or not nvidia]
+
+
+def needs(backend: Backend) -> str:
+    """What a backend's build cannot do without."""
+    if backend == "vulkan" and sys.platform == "linux":
+        return f"{_NEEDS[backend]} (on Debian and Ubuntu: glslc, libvulkan-dev and spirv-headers)"
+    return _NEEDS[backend]
 
 
 def toolchain(backend: Backend) -> str | None:
@@ -71,7 +84,8 @@ def backend_for(card: Card) -> Backend:
         return "metal"
     if card.vendor == "NVIDIA" and toolchain("cuda"):
         return "cuda"
-    if card.vendor == "AMD" and toolchain("rocm"):
+    # Visual Studio, which builds on Windows, cannot compile for ROCm.
+    if card.vendor == "AMD" and sys.platform != "win32" and toolchain("rocm"):
         return "rocm"
     return "vulkan"
 
@@ -79,13 +93,18 @@ def backend_for(card: Card) -> Backend:
 def rebuild_command(backend: Backend | None = None) -> str:
     """The command that builds llama.cpp again, in a checkout or in an installed package."""
     if (Path(__file__).parents[1] / "scripts/install").exists():
-        return f"CORTEXLITE_BACKEND={backend} scripts/install" if backend else "scripts/install"
+        script = str(Path("scripts/install"))
+        return _with_variable("CORTEXLITE_BACKEND", backend, script) if backend else script
     backend = backend or next(map(backend_for, cards()), "cpu")
     option = f" -D{CMAKE_OPTIONS[backend]}=on" if backend in CMAKE_OPTIONS else ""
-    return (
-        f'CMAKE_ARGS="-DGGML_RPC=on{option}" pip install --force-reinstall --no-cache-dir '
-        "--no-deps llama-cpp-python==0.3.38"
-    )
+    pip = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python==0.3.38"
+    return _with_variable("CMAKE_ARGS", f"-DGGML_RPC=on{option}", pip)
+
+
+def _with_variable(name: str, value: str, command: str) -> str:
+    if sys.platform == "win32":  # for PowerShell
+        return f'$env:{name}="{value}"; {command}'
+    return f'{name}="{value}" {command}' if " " in value else f"{name}={value} {command}"
 
 
 def how_to_use(card: Card) -> str:
@@ -93,7 +112,7 @@ def how_to_use(card: Card) -> str:
         return f"This bundle cannot use {card.name}. An install from the source can."
     backend = backend_for(card)
     return (
-        f"This build of llama.cpp cannot use {card.name}. With {NEEDS[backend]} installed, "
+        f"This build of llama.cpp cannot use {card.name}. With {needs(backend)} installed, "
         f"run: {rebuild_command(backend)}"
     )
 
@@ -108,7 +127,7 @@ def unused_cards(backends: list[str], devices: list[str]) -> list[str]:
         if built := [backend for backend in backends if backend.startswith(drivers)]:
             advice.append(
                 f"llama.cpp was built for {built[0]}, which does not find {card.name}. "
-                "Install or update its driver."
+                f"Install or update its driver{_with_the_driver(built[0])}."
             )
         elif any(not device.startswith("RPC") for device in devices):
             advice.append(f"{how_to_use(card)} (That replaces the backend that is in use.)")
@@ -117,8 +136,30 @@ def unused_cards(backends: list[str], devices: list[str]) -> list[str]:
     return advice
 
 
+def why_no_gpu(backends: list[str]) -> str:
+    """For a machine on which neither llama.cpp nor `cards` finds one."""
+    said = "This build of llama.cpp sees no GPU."
+    drivers = tuple(name for names in _DRIVERS.values() for name in names)
+    if built := [backend for backend in backends if backend.startswith(drivers)]:
+        driver = f"driver{_with_the_driver(built[0])}"
+        return f"{said} It was built for {built[0]}, so a card needs only its {driver}."
+    if getattr(sys, "frozen", False):
+        return f"{said} This bundle is for the CPU alone."
+    return f"{said} For NVIDIA, install the driver and run: {rebuild_command('cuda')}"
+
+
+def _with_the_driver(backend: str) -> str:
+    """On Linux a driver may come without Vulkan."""
+    if backend != "Vulkan" or sys.platform != "linux":
+        return ""
+    return (
+        ", with Vulkan's loader (on Debian and Ubuntu: libvulkan1, and mesa-vulkan-drivers for "
+        "AMD and Intel)"
+    )
+
+
 def _from_nvidia_smi() -> list[Card]:
-    """This also finds a card on Windows and under WSL, which have no /sys entry for it."""
+    """It knows the names, and also finds a card under WSL, which has no /sys entry for it."""
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20)
@@ -138,3 +179,47 @@ def _from_linux() -> list[Card]:
             if (_DEVICE_FILES / node.name).exists() and not integrated:
                 found.append(Card(maker, f"the {maker} card {vendor}:{model}"))
     return found
+
+
+def _from_windows() -> list[Card]:
+    found = []
+    for hardware, location in _windows_adapters():
+        ids = re.match(r"pci\\ven_(\w{4})&dev_(\w{4})", hardware.lower())
+        if not ids or ids[1] not in _PCI_VENDORS:
+            continue
+        maker = _PCI_VENDORS[ids[1]]
+        # "PCI bus 0, device 2, function 0", in the user's language.
+        integrated = maker == "Intel" and re.findall(r"\d+", location) == ["0", "2", "0"]
+        if not integrated:
+            found.append(Card(maker, f"the {maker} card {ids[1]}:{ids[2]}"))
+    return found
+
+
+class _DeviceInfo(ctypes.Structure):  # SP_DEVINFO_DATA
+    _fields_ = (
+        *(("size", ctypes.c_uint32), ("kind", ctypes.c_ubyte * 16)),
+        *(("instance", ctypes.c_uint32), ("reserved", ctypes.c_void_p)),
+    )
+
+
+def _windows_adapters() -> Iterator[tuple[str, str]]:
+    """The hardware id and the location of each display adapter that is plugged in."""
+    assert sys.platform == "win32"
+    only_present, hardware_id, location = 0x2, 0x1, 0xD  # DIGCF_PRESENT, and two of SPDRP_*
+    setup = ctypes.WinDLL("setupapi")
+    setup.SetupDiGetClassDevsW.restype = ctypes.c_void_p
+    listed = setup.SetupDiGetClassDevsW(_DISPLAY_CLASS.bytes_le, None, None, only_present)
+    devices = ctypes.c_void_p(listed)
+    device = ctypes.byref(_DeviceInfo(size=ctypes.sizeof(_DeviceInfo)))
+
+    def read(fact: int) -> str:
+        text = ctypes.create_unicode_buffer(2048)
+        size = ctypes.sizeof(text)
+        setup.SetupDiGetDeviceRegistryPropertyW(devices, device, fact, None, text, size, None)
+        return text.value
+
+    index = 0
+    while setup.SetupDiEnumDeviceInfo(devices, index, device):
+        yield read(hardware_id), read(location)
+        index += 1
+    setup.SetupDiDestroyDeviceInfoList(devices)

@@ -64,6 +64,11 @@ def cpu_function(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *parameters)(address)
 
 
+def has_module(name: str) -> bool:
+    """Whether a portable build has this backend, which may have failed to load."""
+    return any(llama_cpp.llama_cpp._base_path.glob(f"*ggml-{name}.*"))
+
+
 def versions() -> tuple[str, str]:
     """The binding's version, and the commit of the llama.cpp that it has loaded."""
     return llama_cpp.__version__, ggml_text("commit")
@@ -85,7 +90,7 @@ def ggml_function(name: str) -> Any:
 
 @cache
 def _function(name: str, result: Any) -> Any:
-    # A wheel has several copies of each library. On POSIX, a lookup in libllama also searches
+    # A wheel may have several copies of each library. On POSIX, a lookup in libllama also searches
     # the copies that it has loaded, so it goes first. Windows needs each library by name.
     libraries = map(_library, ("llama", "ggml-base", "ggml"))
     function = next(library[name] for library in libraries if hasattr(library, name))

@@ -13,11 +13,13 @@ from typing import Any
 from cortexlite.graphics import rebuild_command
 from cortexlite.ipc.devices import Device
 from cortexlite.ipc.errors import InvalidInput, Unavailable
-from cortexlite.worker.llama.backend import ggml, ggml_text, recent_warnings
+from cortexlite.worker.llama.backend import ggml, ggml_text, has_module, recent_warnings
 
 _GPU, _INTEGRATED_GPU = 1, 2  # ggml_backend_dev_type
 _CONNECT_SECONDS = 5
 _PING_SECONDS = 0.5
+# ggml skips each of these modules, in silence, on a machine that lacks the driver's library.
+_MODULES = {"cuda": "CUDA", "hip": "ROCm", "vulkan": "Vulkan"}
 
 _lent: dict[str, tuple[c_void_p, str]] = {}  # by name: each device, and its lender
 
@@ -33,7 +35,9 @@ def backends() -> list[str]:
     """The names of those that this build has, such as CUDA, RPC and CPU."""
     count = ggml("backend_reg_count", result=c_size_t)
     found = (c_void_p(ggml("backend_reg_get", c_size_t(index))) for index in range(count))
-    return [ggml_text("backend_reg_name", backend) for backend in found]
+    loaded = [ggml_text("backend_reg_name", backend) for backend in found]
+    shipped = [name for module, name in _MODULES.items() if has_module(module)]
+    return list(dict.fromkeys([*loaded, *shipped]))
 
 
 def gpu_names() -> list[str]:
