@@ -1,7 +1,8 @@
-"""What PyInstaller puts in the bundle. `scripts/bundle` runs it."""
+"""What PyInstaller puts in the bundle. `scripts/bundle` runs it where the wheels are installed."""
 
+import runpy
 import shutil
-import subprocess
+import sys
 import sysconfig
 from importlib.metadata import distribution, distributions
 from pathlib import Path
@@ -10,14 +11,16 @@ from PyInstaller.building.api import COLLECT, EXE, PYZ
 from PyInstaller.building.build_main import Analysis
 from PyInstaller.utils.hooks import collect_submodules, copy_metadata
 
-ROOT = Path(SPECPATH).parent  # noqa: F821
-PACKAGE = ROOT / "cortexlite"
+PACKAGE = Path(distribution("cortexlite").locate_file("cortexlite"))
 LLAMA = Path(distribution("llama-cpp-python").locate_file("llama_cpp"))
+system_licence = runpy.run_path(f"{SPECPATH}/installer/licences.py")["system_licence"]  # noqa: F821
+# The system's own must load. A card's driver is built against them, and may need newer ones.
+LEFT_OUT = ("libvulkan.so.1", "vulkan-1.dll", "libcuda.so.1", "libstdc++.so.6", "libgcc_s.so.1")
 
 
 def python_licences():
-    yield "cortexlite", ROOT / "LICENSE"
-    yield "Python", Path(sysconfig.get_path("stdlib")) / "LICENSE.txt"
+    folder = sys.base_prefix if sys.platform == "win32" else sysconfig.get_path("stdlib")
+    yield "Python", Path(folder, "LICENSE.txt")
     for file in (LLAMA / "licences").rglob("LICENSE*"):
         yield f"llama.cpp/{file.parent.relative_to(LLAMA / 'licences')}", file
     for package in distributions():
@@ -31,27 +34,21 @@ def python_licences():
 
 
 def system_licences(binaries):
-    """Of the system's libraries that came along. Only Debian's family says where those are."""
-    for _, source, _ in binaries if shutil.which("dpkg") else ():
-        if source.startswith(("/lib", "/usr/lib")):
-            pattern = f"*/{Path(source).resolve().name}"
-            owner = subprocess.run(
-                ["dpkg", "-S", pattern], capture_output=True, text=True
-            ).stdout.partition(":")[0]
-            if (file := Path("/usr/share/doc", owner, "copyright")).exists():
-                yield owner, file
+    for _, source, _ in binaries:
+        if not source.startswith(("/lib", "/usr/lib")):
+            continue
+        if licence := system_licence(Path(source).resolve().name):
+            yield licence
 
 
 analysis = Analysis(
     [PACKAGE / "__main__.py"],
-    pathex=[str(ROOT)],
     binaries=[
-        *((str(file), "llama_cpp/lib") for file in (LLAMA / "lib").glob("*.so")),
-        *((str(file), "llama_cpp/lib") for file in (LLAMA / "lib").glob("*.so.?")),
+        (str(LLAMA / "lib"), "llama_cpp/lib"),
         (str(PACKAGE / "worker/kernels/lib"), "cortexlite/worker/kernels/lib"),
     ],
     datas=[
-        (str(ROOT / "models.toml"), "cortexlite"),
+        (str(PACKAGE / "models.toml"), "cortexlite"),
         (str(PACKAGE / "server/web"), "cortexlite/server/web"),
         (str(PACKAGE / "server/*.toml"), "cortexlite/server"),
         *copy_metadata("cortexlite", recursive=True),
@@ -73,6 +70,7 @@ analysis = Analysis(
         "PIL._imagingtk",
     ],
 )
+binaries = [entry for entry in analysis.binaries if entry[0] not in LEFT_OUT]
 program = EXE(
     PYZ(analysis.pure),
     analysis.scripts,
@@ -80,9 +78,9 @@ program = EXE(
     exclude_binaries=True,
     name="cortexlite",
 )
-folder = Path(COLLECT(program, analysis.binaries, analysis.datas, name="cortexlite").name)
+folder = Path(COLLECT(program, binaries, analysis.datas, name="cortexlite").name)
 for record in folder.rglob("direct_url.json"):  # it names the folder that this was built in
     record.unlink()
-for name, file in (*python_licences(), *system_licences(analysis.binaries)):
+for name, file in (*python_licences(), *system_licences(binaries)):
     (folder / "licences" / name).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(file, folder / "licences" / name / file.name)

@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from cortexlite import graphics
 from cortexlite.graphics import CMAKE_OPTIONS, Backend, Card
+from scripts.installer.basics import Failure
 
 VARIABLE = "CORTEXLITE_BACKEND"
 _BEST_FIRST = get_args(Backend)
@@ -21,9 +22,7 @@ def choose(wanted: str, cards: list[Card]) -> Choice:
     if wanted in _BEST_FIRST:
         return Choice(wanted)
     if wanted != "auto":
-        raise ValueError(
-            f"{VARIABLE} is '{wanted}'. Give auto, or one of {', '.join(_BEST_FIRST)}."
-        )
+        raise Failure(f"{VARIABLE} is '{wanted}'. Give auto, or one of {', '.join(_BEST_FIRST)}.")
     for backend, option in CMAKE_OPTIONS.items():
         if re.search(
             rf"(?i)-D{option}(:BOOL)?=(on|1|true|yes)\b", os.environ.get("CMAKE_ARGS", "")

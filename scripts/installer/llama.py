@@ -1,38 +1,30 @@
 """Compiles llama-cpp-python for one backend, and keeps the wheel."""
 
-import hashlib
 import os
 import platform
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from cortexlite import graphics
 from cortexlite.graphics import CMAKE_OPTIONS, Backend, Card
+from scripts.installer import compiler
+from scripts.installer.basics import CACHE, ROOT, Failure, digest, say
+from scripts.installer.environment import Environment
 
-ROOT = Path(__file__).parents[2]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cortexlite"
 PIN = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_text("utf-8"))[0]
-_LEAN_BUILD = Path(__file__).with_name("lean-build.cmake")
 # RDMA would carry RPC traffic past an SSH tunnel.
 _COMMON_FLAGS = "-DMTMD_VIDEO=OFF -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF"
+# Without these, Visual Studio compiles a library's files one at a time.
+_MSBUILD = {"UseMultiToolTask": "true", "EnforceProcessCountAcrossBuilds": "true"}
 TITLES = {"cuda": "CUDA", "metal": "Metal", "rocm": "ROCm", "vulkan": "Vulkan", "cpu": "the CPU"}
 
 
-class BuildFailed(Exception):
+class BuildFailed(Failure):
     """The message says why."""
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class LlamaBuild:
@@ -58,32 +50,28 @@ class LlamaBuild:
             self._compile(python)
         return next(self._folder.glob("*.whl"))
 
-    def install(self, python: Path) -> None:
-        """Put it in an environment, and check that it loads there."""
-        pip(python, "install", "--force-reinstall", "--no-deps", self.wheel(python))
-        loaded = subprocess.run([python, "-c", _LOAD], capture_output=True, text=True)
-        if loaded.returncode:
-            reason = (loaded.stderr.splitlines() or [f"status {loaded.returncode}"])[-1]
+    def install(self, environment: Environment) -> None:
+        if reason := install_wheel(self.wheel(environment.python), environment):
             raise BuildFailed(f"It compiled, and does not load:\n  {reason}")
         self.failure_note.unlink(missing_ok=True)
 
     def _compile(self, python: Path) -> None:
-        compiler = os.environ.get("CXX") or "c++"
-        if not shutil.which(compiler.split()[0]):
-            raise BuildFailed(
-                f"It needs a C++ compiler, and '{compiler}' was not found. Install build-essential "
-                "(Debian, Ubuntu), gcc-c++ (Fedora), or run xcode-select --install (macOS)."
-            )
+        if lack := compiler.missing():
+            raise BuildFailed(lack)
         log = self._folder / "build.log"
-        takes = "many minutes" if self.backend in ("cuda", "rocm") else "a few minutes"
-        say(f"Compiling llama.cpp for {TITLES[self.backend]}. It takes {takes}, once.")
+        say(self._announcement())
         with tempfile.TemporaryDirectory() as work, log.open("wb") as output:
-            # CMAKE_ARGS is split at spaces, which a checkout's path may have.
-            include = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={shutil.copy(_LEAN_BUILD, work)}"
-            settings = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count()), **self._toolkit()}
-            command = [python, "-m", "pip", "wheel", "--verbose", "--no-deps", "--no-cache-dir"]
-            command += ["--no-binary", "llama-cpp-python", "--wheel-dir", work, self._pin]
-            env = settings | os.environ | {"CMAKE_ARGS": " ".join([include, *self._flags])}
+            command = [python, "-I", "-m", "pip", "wheel", "--verbose", "--no-deps"]
+            command += ["--no-cache-dir", "--no-binary", "llama-cpp-python", "--wheel-dir", work]
+            # CMAKE_ARGS is split as a shell would: at a path's spaces, and without backslashes.
+            command += [
+                f"--config-settings=cmake.define.CMAKE_PROJECT_{project}_INCLUDE={file.as_posix()}"
+                for project, file in self._includes().items()
+            ]
+            settings = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count())} | _MSBUILD
+            flags = " ".join(self._flags).replace(os.sep, "/")
+            env = settings | self._toolkit() | os.environ | {"CMAKE_ARGS": flags}
+            command.append(self._pin)
             with subprocess.Popen(command, stdout=output, stderr=output, env=env) as build:
                 _wait_aloud(build, log)
             if build.returncode:
@@ -91,27 +79,41 @@ class LlamaBuild:
                 raise BuildFailed(f"It did not compile:\n{errors}\nThe whole log is {log}")
             shutil.move(next(Path(work).glob("*.whl")), self._folder)
 
+    def _announcement(self) -> str:
+        takes = "many minutes" if self.backend in ("cuda", "rocm") else "a few minutes"
+        return f"Compiling llama.cpp for {TITLES[self.backend]}. It takes {takes}, once."
+
+    def _includes(self) -> dict[str, Path]:
+        """The file of ours that each of these CMake projects reads first."""
+        return {"llama.cpp": Path(__file__).with_name("lean-build.cmake")}
+
     def _toolkit(self) -> dict[str, str]:
         """The variables by which CMake finds a toolkit that is not on the PATH."""
         if self.backend == "cuda" and (nvcc := graphics.toolchain("cuda")):
             return {"CUDACXX": nvcc, "CUDAToolkit_ROOT": str(Path(nvcc).resolve().parents[1])}
         if self.backend == "rocm" and (hipconfig := graphics.toolchain("rocm")):
-            clang, root = (subprocess.getoutput(f"'{hipconfig}' {flag}") for flag in ("-l", "-R"))
+            clang, root = (subprocess.getoutput(f'"{hipconfig}" {flag}') for flag in ("-l", "-R"))
             return {"HIPCXX": f"{clang}/clang", "HIP_PATH": root}
         return {}
 
 
-# Without importing the binding, whose own dependencies are not installed yet.
+# As the binding loads it, but without importing that, whose dependencies are not installed yet.
 _LOAD = """
-import ctypes, importlib.util, pathlib
+import ctypes, importlib.util, os, pathlib
 folder = pathlib.Path(importlib.util.find_spec("llama_cpp").origin).with_name("lib")
-ctypes.CDLL(str(min(folder.glob("*llama.*"))))
+os.environ["PATH"] = os.pathsep.join([str(folder), *os.get_exec_path()])
+ctypes.CDLL(str(min(folder.glob("*llama.*"))), winmode=0)
 """
 
 
-def pip(python: Path, *arguments: object) -> None:
-    command = [python, "-m", "pip", "--disable-pip-version-check", "-qq", *map(str, arguments)]
-    subprocess.run(command, stdout=sys.stderr, check=True)
+def install_wheel(wheel: Path, environment: Environment) -> str | None:
+    """Put the binding in an environment. Return why it does not load there, if it does not."""
+    environment.pip("install", "--force-reinstall", "--no-deps", wheel)
+    command = [environment.python, "-I", "-c", _LOAD]
+    loaded = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if loaded.returncode == 0:
+        return None
+    return (loaded.stderr.splitlines() or [f"status {loaded.returncode}"])[-1]
 
 
 def first_errors(log: str) -> str:

@@ -1,17 +1,27 @@
 """How the installer chooses a backend, and what it does when a build fails."""
 
+import os
+import shutil
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from cortexlite import graphics
 from cortexlite.graphics import Card
-from scripts.installer import __main__ as installer
+from scripts.installer import install as installer
+from scripts.installer.basics import ROOT, WINDOWS, Failure
 from scripts.installer.choice import choose
+from scripts.installer.environment import Environment
 from scripts.installer.llama import BuildFailed, LlamaBuild, first_errors
 
 NVIDIA, AMD, INTEL = Card("NVIDIA", "RTX"), Card("AMD", "Radeon"), Card("Intel", "Arc")
+
+
+def install_for(backend):
+    if WINDOWS:
+        return rf'$env:CORTEXLITE_BACKEND="{backend}"; scripts\install'
+    return f"CORTEXLITE_BACKEND={backend} scripts/install"
 
 
 @pytest.fixture
@@ -21,6 +31,19 @@ def has(monkeypatch):
     return lambda *names: monkeypatch.setattr(graphics, "toolchain", lambda name: name in names)
 
 
+@pytest.fixture
+def environment(tmp_path, monkeypatch):
+    """One that looks made, with an empty cache, and in which cortexlite itself is not installed."""
+    made = Environment(tmp_path / "venv")
+    made.programs.mkdir(parents=True)
+    made.python.touch()
+    installer.Installed().save(made)
+    monkeypatch.setenv("VENV", str(made.folder))
+    monkeypatch.setattr("scripts.installer.llama.CACHE", tmp_path / "cache")
+    monkeypatch.setattr(installer, "install_project", lambda *_: None)
+    return made
+
+
 @pytest.mark.parametrize(
     ("cards", "toolchains", "backend"),
     [
@@ -28,7 +51,7 @@ def has(monkeypatch):
         ([Card("Apple", "M4")], [], "metal"),
         ([NVIDIA], ["cuda", "vulkan"], "cuda"),
         ([NVIDIA], ["vulkan"], "vulkan"),
-        ([AMD], ["rocm", "vulkan"], "rocm"),
+        ([AMD], ["rocm", "vulkan"], "vulkan" if WINDOWS else "rocm"),
         ([AMD], ["cuda", "vulkan"], "vulkan"),
         ([INTEL], ["vulkan"], "vulkan"),
         ([AMD, NVIDIA], ["cuda", "rocm"], "cuda"),
@@ -43,18 +66,19 @@ def test_a_card_with_no_toolchain_gets_the_cpu_and_advice(has):
     has()
     backend, advice = choose("auto", [AMD])
     assert backend == "cpu"
-    assert "Radeon" in advice and "CORTEXLITE_BACKEND=vulkan scripts/install" in advice
+    assert "Radeon" in advice and install_for("vulkan") in advice
 
 
 def test_the_variable_overrides_the_choice_and_so_do_cmake_args(has, monkeypatch):
     has("cuda")
     assert choose("cpu", [NVIDIA]).backend == "cpu"
-    with pytest.raises(ValueError, match="CORTEXLITE_BACKEND is 'gpu'"):
+    with pytest.raises(Failure, match="CORTEXLITE_BACKEND is 'gpu'"):
         choose("gpu", [])
     monkeypatch.setenv("CMAKE_ARGS", "-DGGML_HIP=on")
     assert choose("auto", [NVIDIA]).backend == "rocm"
 
 
+@pytest.mark.skipif(WINDOWS, reason="its file names have no colons")
 def test_linux_cards_are_those_with_a_device_file_but_for_intels_integrated(tmp_path, monkeypatch):
     listed = [
         ("0000:00:02.0", "8086", True),
@@ -81,6 +105,33 @@ def test_linux_cards_are_those_with_a_device_file_but_for_intels_integrated(tmp_
     ]
 
 
+def test_windows_cards_are_the_pci_adapters_but_for_intels_integrated(monkeypatch):
+    adapters = [
+        (r"PCI\VEN_8086&DEV_46A6&SUBSYS_0B191028", "PCI-Bus 0, Gerät 2, Funktion 0"),
+        (r"PCI\VEN_1002&DEV_73BF&SUBSYS_0E3A1002", "PCI bus 3, device 0, function 0"),
+        (r"PCI\VEN_8086&DEV_56A0", "PCI bus 4, device 0, function 0"),
+        (r"PCI\VEN_15AD&DEV_0405", "PCI bus 0, device 15, function 0"),
+        ("RdpIdd_IndirectDisplay", ""),
+    ]
+    monkeypatch.setattr(graphics, "_windows_adapters", lambda: adapters)
+    assert [card.name for card in graphics._from_windows()] == [
+        "the AMD card 1002:73bf",
+        "the Intel card 8086:56a0",
+    ]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_build_that_has_vulkan_asks_for_the_driver_and_not_for_a_compile(monkeypatch, frozen):
+    monkeypatch.setattr("sys.frozen", frozen, raising=False)
+    monkeypatch.setattr(graphics, "cards", lambda: [AMD])
+    (advice,) = graphics.unused_cards(["RPC", "CPU", "Vulkan"], [])
+    assert "Radeon" in advice
+    for text in (advice, graphics.why_no_gpu(["RPC", "CPU", "Vulkan"])):
+        assert "its driver" in text and "BACKEND" not in text
+    assert graphics.unused_cards(["Vulkan", "CPU"], ["Vulkan0"]) == []
+    assert (install_for("cuda") in graphics.why_no_gpu(["RPC", "CPU"])) == (not frozen)
+
+
 @pytest.mark.parametrize(("machine", "cards"), [("arm64", 1), ("x86_64", 0)])
 def test_only_apple_silicon_counts_as_a_card(monkeypatch, machine, cards):
     monkeypatch.setattr("platform.system", lambda: "Darwin")
@@ -94,11 +145,11 @@ def test_the_first_error_is_shown_and_not_a_flag_or_pips_summary():
 
 
 def test_a_failed_gpu_build_falls_back_and_is_tried_again_only_on_request(
-    tmp_path, monkeypatch, capsys, has
+    environment, monkeypatch, capsys, has
 ):
     built = []
 
-    def install(build, python):
+    def install(build, environment):
         built.append(build.backend)
         build.failure_note.parent.mkdir(parents=True, exist_ok=True)
         if build.backend == "cuda":
@@ -107,17 +158,74 @@ def test_a_failed_gpu_build_falls_back_and_is_tried_again_only_on_request(
     def run(variable=""):
         built.clear()
         monkeypatch.setenv("CORTEXLITE_BACKEND", variable)
-        installer.main()
+        installer.install()
         return list(built)
 
     has("cuda")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(graphics, "cards", lambda: [NVIDIA])
     monkeypatch.setattr(LlamaBuild, "install", install)
-    monkeypatch.setattr(installer, "RECORD", tmp_path / "installed.json")
-    monkeypatch.setattr(installer, "PYTHON", Path(sys.executable))
-    monkeypatch.setattr(installer, "install_project", lambda extra: None)
     assert run() == ["cuda", "cpu"]
     said = capsys.readouterr().err
-    assert "nvml.h is missing" in said and "again: CORTEXLITE_BACKEND=cuda scripts/install" in said
+    assert "nvml.h is missing" in said and f"again: {install_for('cuda')}" in said
     assert (run(), run("cuda"), run("vulkan"), run()) == ([], ["cuda", "cpu"], ["vulkan"], [])
+
+
+@pytest.fixture
+def wheels(tmp_path):
+    (folder := tmp_path / "my wheels").mkdir()
+    for name in ("llama_cpp_python-0.3.38", "cortexlite-1.0"):
+        (folder / f"{name}-py3-none-any.whl").write_text(name)
+    return folder
+
+
+@pytest.fixture
+def run(environment, monkeypatch):
+    """Install with these variables, and return where llama.cpp came from, if it was installed."""
+    sources = []
+    monkeypatch.setattr(graphics, "cards", list)
+    monkeypatch.setattr(LlamaBuild, "install", lambda *_: sources.append("a compile"))
+    monkeypatch.setattr(
+        installer, "install_wheel", lambda file, _: sources.append(file.read_text())
+    )
+
+    def install(wheels="", backend=""):
+        monkeypatch.setenv("CORTEXLITE_WHEELS", str(wheels))
+        monkeypatch.setenv("CORTEXLITE_BACKEND", backend)
+        installer.install()
+        return sources.pop() if sources else None
+
+    return install
+
+
+def test_prebuilt_wheels_are_used_until_a_backend_is_asked_for(run, wheels):
+    assert (run(wheels), run(wheels)) == ("llama_cpp_python-0.3.38", None)
+    next(wheels.glob("llama*")).write_text("a newer build")
+    assert run(wheels) == "a newer build"
+    shutil.rmtree(wheels)
+    assert (run(), run(backend="auto"), run()) == (None, "a compile", None)
+
+
+def test_a_folder_without_the_pinned_wheel_is_refused_and_changes_nothing(run, wheels):
+    assert run() == "a compile"
+    next(wheels.glob("llama*")).rename(wheels / "llama_cpp_python-0.3.1-py3-none-any.whl")
+    with pytest.raises(Failure, match=r"should hold one llama_cpp_python-0.3.38-\*.whl"):
+        run(wheels)
+    assert run() is None
+
+
+def test_wheels_that_do_not_load_are_not_kept(run, wheels, monkeypatch):
+    monkeypatch.setattr(installer, "install_wheel", lambda *_: "GLIBC_2.99 not found")
+    with pytest.raises(Failure, match=r"does not suit this machine:\n  GLIBC_2.99"):
+        run(wheels)
+    assert run() == "a compile"
+
+
+def test_each_script_reaches_the_installer_and_returns_its_failure(tmp_path):
+    env = os.environ | {"CORTEXLITE_BACKEND": "gpu", "PYTHON": sys.executable}
+    env |= {"VENV": str(tmp_path / "venv")}
+    for name in ("install", "run", "test", "wheels", "bundle"):
+        script = ROOT / "scripts" / (f"{name}.cmd" if WINDOWS else name)
+        result = subprocess.run([script], env=env, cwd=tmp_path, capture_output=True, text=True)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert result.stderr.splitlines()[-1].startswith("Error: CORTEXLITE_BACKEND is 'gpu'")
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,1 @@
+@"%~dp0installer\launch.cmd" wheels %*
