@@ -204,7 +204,8 @@ class _DeviceInfo(ctypes.Structure):  # SP_DEVINFO_DATA
 
 def _windows_adapters() -> Iterator[tuple[str, str]]:
     """The hardware id and the location of each display adapter that is plugged in."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        return
     only_present, hardware_id, location = 0x2, 0x1, 0xD  # DIGCF_PRESENT, and two of SPDRP_*
     setup = ctypes.WinDLL("setupapi")
     setup.SetupDiGetClassDevsW.restype = ctypes.c_void_p

@@ -66,7 +66,7 @@ def cpu_function(name: str, result: Any, *parameters: Any) -> Any:
 
 def has_module(name: str) -> bool:
     """Whether a portable build has this backend, which may have failed to load."""
-    return any(llama_cpp.llama_cpp._base_path.glob(f"*ggml-{name}.*"))
+    return _PORTABLE and any(llama_cpp.llama_cpp._base_path.glob(f"*ggml-{name}.*"))
 
 
 def versions() -> tuple[str, str]:
@@ -106,6 +106,7 @@ def _library(name: str) -> Any:
 
 _abort_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_explain_abort)
 ggml("set_abort_callback", _abort_callback)
-if not cpu_device():  # a portable build has a module for each kind of processor and of card
+_PORTABLE = not cpu_device()  # such a build has a module for each kind of processor and of card
+if _PORTABLE:
     ggml("backend_load_all_from_path", os.fsencode(llama_cpp.llama_cpp._base_path))
 llama_cpp.llama_backend_init()
