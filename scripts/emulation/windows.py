@@ -1,6 +1,23 @@
-"""Windows on x86-64, under Wine."""
+"""Windows on x86-64, under Debian's Wine 8. All that makes up for Wine is in this file."""
 
-from scripts.emulation.foreign import MODULES, Foreign
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from scripts.emulation.foreign import MODULES, Foreign, run
+from tests.kit.llama_source import fetched
+
+_COMPILER = "x86_64-w64-mingw32-gcc-posix"
+_RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libgomp-1.dll", "libwinpthread-1.dll")
+# Rust's standard library takes its random bytes from a library that Wine 8 lacks.
+_PROCESS_PRNG = """
+#include <windows.h>
+#include <ntsecapi.h>
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* data, SIZE_T size) {
+  return RtlGenRandom(data, size);
+}
+"""
 
 
 class Windows(Foreign):
@@ -8,13 +25,41 @@ class Windows(Foreign):
     conda_platform = "win-64"
     uv_platform = "x86_64-pc-windows-msvc"
     site_packages = "Lib/site-packages"
+    # A later numpy calls `crealf`, which Wine 8 lacks.
+    packages = ("numpy==2.2.1", "anthropic", "ollama", "schemathesis")
     llama_flags = f"{MODULES} -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
+    kernel_flags = ("-DSETS=avx2",)
 
     def command(self) -> list[str]:
         return ["wine", str(self.python / "python.exe")]
 
     def variables(self) -> dict[str, str]:
-        return {"WINEPREFIX": str(self.folder / "wine"), "WINEDEBUG": "-all"}
+        hub_home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
+        return {
+            "WINEPREFIX": str(self.folder / "wine"),
+            "WINEDEBUG": "-all",
+            # No .NET, no browser and no menu entries. A crash ends its process, with no dialog.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
+            "LC_ALL": "C.UTF-8",  # for file names. The ANSI code page is then 1252.
+            "HF_HOME": "Z:" + str(hub_home).replace("/", "\\"),  # the models are fetched once
+            # Wine 8 says that it has made a link, and makes none. Most Windows accounts may not.
+            "HF_HUB_DISABLE_SYMLINKS": "1",
+            "PYTHONDONTWRITEBYTECODE": "",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
 
     def adapt(self) -> None:
-        pass
+        for name in _RUNTIME:
+            if not (self.python / name).exists():
+                found = subprocess.check_output([_COMPILER, f"-print-file-name={name}"], text=True)
+                shutil.copy(found.strip(), self.python)
+        if not (shim := self.python / "bcryptprimitives.dll").exists():
+            run(_COMPILER, "-shared", "-o", shim, "-xc", "-", input=_PROCESS_PRNG.encode())
+        # The tests would fetch llama.cpp's source with pip, which needs a compiler to read it.
+        source = fetched()
+        if not (link := self.python / "share" / source.name).exists():
+            link.parent.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(source)
+        if not (self.folder / "wine").exists():
+            run("wineboot", "--init", env=os.environ | self.variables(), stderr=subprocess.DEVNULL)
