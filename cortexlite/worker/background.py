@@ -13,7 +13,11 @@ _NICENESS = 5  # about a quarter of a core that the step loop also wants
 
 
 def lower_priority() -> None:
-    """Of this thread, and of those that it starts. Only Linux gives each thread a niceness."""
+    """Of this thread, and of those that it starts. Only Linux gives each thread a niceness.
+
+    A lower priority on Windows is no smaller share: the thread would not run while the cores are
+    busy, even if it held the GIL.
+    """
     if sys.platform == "linux":
         with suppress(OSError):
             main_thread = os.getpriority(os.PRIO_PROCESS, os.getpid())

@@ -4,6 +4,7 @@ A job passes three threads. `pipe.py` reads it, a lane of `intake.py` prepares i
 loop here runs it and sends its events. Only the step loop touches the llama.cpp context.
 """
 
+import io
 import os
 import signal
 import sys
@@ -30,6 +31,8 @@ def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):  # only the server ends a worker
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    assert isinstance(sys.stderr, io.TextIOWrapper)
+    sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")  # as the server reads it
     sys.excepthook = lambda kind, error, trace: _die(error)
     threading.excepthook = lambda failure: _die(failure.exc_value)
     pipe = Pipe()
@@ -39,7 +42,7 @@ def main() -> None:
         # Imported only once the pipe has taken stdout, since native code may print as it loads.
         with importing():
             from cortexlite.worker.intake import Intake
-            from cortexlite.worker.llama.vocabulary import STACK_BYTES
+            from cortexlite.worker.llama.stack import STACK_BYTES
             from cortexlite.worker.load.open import load_runner
 
         load = _answer_until_load(pipe)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ from cortexlite.worker.constraints.schema import (
     standalone,
     walk,
 )
+from cortexlite.worker.llama.stack import with_stack_for
 
 _MAPS = ("properties", "patternProperties", *DEFINITIONS)  # keywords that hold schemas by name
 _LISTS = ("prefixItems", "anyOf", "oneOf", "allOf")  # keywords that hold a list of schemas
@@ -250,7 +251,9 @@ def _problem(schema: Schema) -> str | None:
         return "a number is too far below zero"
     text = json.dumps(schema)
     # An agent sends the same tools with every request, so all but large schemas are cached.
-    return _compile_error(text) if len(text) < 2**14 else _compile_error.__wrapped__(text)
+    if len(text) < 2**14:
+        return _compile_error(text)
+    return with_stack_for(len(text), partial(_compile_error.__wrapped__, text))
 
 
 @lru_cache(maxsize=2048)

@@ -1,7 +1,7 @@
 """Compiles a grammar with llguidance, and says at each step which tokens it allows."""
 
 import re
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.worker.llama.stack import with_stack_for
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class GrammarCompiler:
         self._compile = lru_cache(maxsize=8)(self._start)
 
     def compile(self, lark: str, param: str) -> GrammarMatcher:
-        start = self._compile(lark)
+        start = with_stack_for(len(lark), partial(self._compile, lark))
         if start.is_error():
             lines = start.get_error().splitlines()  # numbered lines quote our grammar: drop them
             reason = " ".join(line.strip() for line in lines if not re.match(r" *\d+ \|", line))

@@ -3,18 +3,16 @@
 import ctypes
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import llama_cpp
 import numpy as np
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.worker.llama.stack import with_stack_for
 
-STACK_BYTES = 240 * 2**20
-"""Some pre-tokenizers recurse once for each character of a word. Tokenize on a stack this large."""
-
-# Words and runs of whitespace are limited in length, so that they fit that stack.
+# Words and runs of whitespace are limited in length, so that tokenizing them fits a stack.
 _RUN = limits.UNBROKEN_CHARS + 1
 _UNBROKEN = re.compile(rf"(?<!\S)\S{{{_RUN}}}|(?<!\s)\s{{{_RUN}}}")
 _SAMPLE_CHARS = 8192
@@ -106,7 +104,8 @@ class Vocabulary:
             raise InvalidInput(
                 f"The text runs for more than {limits.UNBROKEN_CHARS} characters without a break."
             )
-        return self._tokenize(text.encode(), add_special=False, special=special)
+        tokenize = partial(self._tokenize, text.encode(), add_special=False, special=special)
+        return with_stack_for(len(text), tokenize)
 
     def too_many_tokens(self, text: str, room: int) -> int | None:
         """A lower bound on a text's tokens, if that is over `room`. None does not mean it fits.

@@ -65,6 +65,13 @@ def test_the_longest_allowed_run_does_not_overflow_the_stack(lab, says, kind):
     assert "without a break" in lab.refused("tokenize", model=model, prompt="a" * 200_001).message
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(lab):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(10_000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d10000": {"const": 7}}}
+    reply = lab.ask("completions", model="llama", prompt="?", guided_json=schema)
+    assert reply["choices"][0]["text"] == "7"
+
+
 def test_a_quantised_kv_cache_stays_close(llama, lab):
     body = {"model": "llama", "prompt": "abc " * 20, "echo": True, "logprobs": 0, "max_tokens": 0}
     with Running(llama, "--kv-cache=q8_0") as server:
