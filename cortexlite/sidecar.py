@@ -10,6 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self, TextIO
 
+# Creation flags for a child. On Windows it gets a hidden console: no window opens for a parent that
+# has none, and a Ctrl-C in the parent's console does not reach it.
+if sys.platform == "win32":
+    OWN_CONSOLE = subprocess.CREATE_NO_WINDOW
+else:
+    OWN_CONSOLE = 0
+_IN_UTF_8 = {"PYTHONUTF8": "1", "PYTHONIOENCODING": "utf-8"}
+
 
 class ServerError(RuntimeError):
     """The server did not start, or did not add a file. The message is the server's own reason."""
@@ -19,6 +27,16 @@ def own_command() -> list[str]:
     """The command that starts cortexlite again. In a frozen bundle, that is the bundle."""
     frozen = getattr(sys, "frozen", False)
     return [sys.executable] if frozen else [sys.executable, "-P", "-m", "cortexlite"]
+
+
+def _await_line(stream: IO[str]) -> str:
+    """Read a line on a thread, since on Windows Ctrl-C ends neither a read nor an endless wait."""
+    lines: list[str] = []
+    reader = threading.Thread(target=lambda: lines.append(stream.readline()), daemon=True)
+    reader.start()
+    while reader.is_alive():
+        reader.join(0.1)
+    return "".join(lines)
 
 
 class Server:
@@ -67,17 +85,18 @@ class Server:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | {"CORTEXLITE_API_KEY": self.api_key or "", "PYTHONUTF8": "1"},
+            env=os.environ | {"CORTEXLITE_API_KEY": self.api_key or "", **_IN_UTF_8},
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # Ctrl-C is for this program to handle
+            creationflags=OWN_CONSOLE,
         )
         assert process.stdout and process.stderr
         self._unanswered = 0
         copier = threading.Thread(target=self._copy_log, args=(process.stderr,), daemon=True)
         copier.start()
         try:
-            if not (line := process.stdout.readline()):
+            if not (line := _await_line(process.stdout)):
                 copier.join()
                 raise ServerError(
                     self._last_log_line.removeprefix("Error: ") or "The server exited."

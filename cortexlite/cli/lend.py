@@ -30,8 +30,9 @@ def lend(
     """Lend this machine's GPUs or CPU to 'serve --rpc'. Whoever can reach the port controls it."""
     import asyncio
 
+    from cortexlite.pool.event_loop import new_event_loop
     from cortexlite.pool.lender import Lender
-    from cortexlite.server.lifecycle import listen
+    from cortexlite.server.lifecycle import TERMINATE, listen
     from cortexlite.server.logs import configure_logging
 
     if ":" in host:
@@ -54,6 +55,6 @@ def lend(
         print(f"Listening on {address}:{port}", flush=True)
         await lender.serve(listener)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        asyncio.run(run())
+    signal.signal(TERMINATE, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(run())

@@ -1,6 +1,7 @@
 """The server that a command talks to, and the commands ps and stop."""
 
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +36,9 @@ class Remote(FlagGroup):
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.api_key = api_key
+        # Windows tries a closed port for two seconds. An open one on this machine answers at once.
+        is_local = host in (DEFAULT_HOST, "::1", "localhost")
+        self._connect_seconds = 0.3 if sys.platform == "win32" and is_local else 5
         self._headers = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
 
     def cards(self) -> list[dict[str, Any]]:
@@ -64,7 +68,7 @@ class Remote(FlagGroup):
                 f"{self.url}/v1/{path}",
                 json=body,
                 headers=self._headers,
-                timeout=httpx2.Timeout(None if body else 30, connect=5),
+                timeout=httpx2.Timeout(None if body else 30, connect=self._connect_seconds),
                 **PLAIN_HTTP,
             )
             if reply.status_code == 401:

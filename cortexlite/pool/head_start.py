@@ -8,12 +8,14 @@ import asyncio
 from contextlib import suppress
 
 from cortexlite.ipc.errors import ModelFailure
+from cortexlite.pool.event_loop import new_event_loop
 from cortexlite.pool.worker import Worker
 
 
 class HeadStart:
     def __init__(self) -> None:
-        self.runner = asyncio.Runner()  # the server must run on it, since it has the worker's pipes
+        # The server must run on this, since it has the worker's pipes.
+        self.runner = asyncio.Runner(loop_factory=new_event_loop)
         self.worker: Worker | None = None
         with suppress(OSError):  # the pool will try again, and say what is wrong
             self.worker = self.runner.run(Worker.spawn("the first model"))

@@ -18,7 +18,7 @@ from cortexlite.ipc.events import WARNING, Done, Event, Failed, Frame, Stats
 from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
 from cortexlite.ipc.loading import Build, Greeting, Load, Opening, Probe, Profile, Ready
 from cortexlite.pool.stream import JobStream
-from cortexlite.sidecar import own_command
+from cortexlite.sidecar import OWN_CONSOLE, own_command
 
 log = logging.getLogger("cortexlite")
 
@@ -29,6 +29,7 @@ _ENVIRONMENT = {
     # OpenMP's idle threads would spin for milliseconds, on a core that a late thread could use.
     "GOMP_SPINCOUNT": "3000",
 }
+_WINDOWS_EXCEPTIONS = 0x8000_0000  # from here on, a status is one that is known by its hex digits
 
 
 class WorkerCrash(ModelFailure):
@@ -76,6 +77,7 @@ class Worker:
             stderr=pipe,
             limit=2**30,
             env=_ENVIRONMENT | os.environ,
+            creationflags=OWN_CONSOLE,
         )
         return cls(name, process)
 
@@ -234,11 +236,18 @@ class Worker:
                 code="lender_unavailable",
             )
         code = self._process.returncode or 0
-        how = f"signal {-code}" if code < 0 else f"status {code}"
         why = self._last_stderr_line or ("It may have run out of memory." if code == -9 else "")
         return self.failure or WorkerCrash(
-            f"The worker for {self.name} ended with {how}. {why}".strip()
+            f"The worker for {self.name} ended with {_ending(code)}. {why}".strip()
         )
+
+
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"signal {-code}"
+    if code >= _WINDOWS_EXCEPTIONS:
+        return f"status 0x{code:X}"
+    return f"status {code}"
 
 
 def _bytes_loaded(process: psutil.Process) -> int:

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cortexlite")
 
+if sys.platform == "win32":
+    TERMINATE = signal.SIGBREAK  # Ctrl-Break. No other process can send a SIGTERM there.
+else:
+    TERMINATE = signal.SIGTERM
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -98,7 +103,7 @@ def _stop_requests(lifeline: Lifeline | None) -> tuple[asyncio.Future[None], asy
         if not loop.is_closed():
             loop.call_soon_threadsafe(lambda: None if request.done() else request.set_result(None))
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, TERMINATE):
         signal.signal(number, lambda *_: complete(next(first_signal, hurry)))
     if lifeline:
         lifeline.on_close = lambda: complete(stop)
