@@ -3,8 +3,12 @@
 import errno
 import hashlib
 import os
+import re
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +20,11 @@ from cortexlite.ipc.errors import InvalidInput, NoSpace, Unavailable
 
 _T = TypeVar("_T")
 _LOCK_SECONDS = 30
+_IN_USE_SECONDS = 2
+_MAX_PATH = 260  # with the NUL that ends it
+_RESERVED = re.compile(
+    r'(CON|PRN|AUX|NUL|(COM|LPT)[1-9¹²³]) *(\..*)?|.*[<>:"|?*\x00-\x1f].*|.*[. ]', re.IGNORECASE
+)
 
 
 def home() -> Path:
@@ -63,14 +72,69 @@ def writing(path: Path, waiting: Callable[[], object] | None = None) -> Iterator
             raise NoSpace(f"The disk is full: {path} could not be written.") from None
         if error.errno is None:
             raise
-        raise InvalidInput(f"{error.filename or path}: {error.strerror}.") from None
+        raise _failure(error, path) from None
 
 
 def commit(draft: Path, path: Path) -> None:
     """Put a finished file in its place, in one step that survives a power cut."""
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
-    draft.replace(path)
+    when_free(partial(draft.replace, path))
+
+
+def delete_file(path: Path) -> None:
+    """Delete a file if it is there, and name the cause if that fails."""
+    try:
+        when_free(partial(path.unlink, missing_ok=True))
+    except OSError as error:
+        raise _failure(error, path) from None
+
+
+def when_free(call: Callable[[], _T]) -> _T:
+    """Make a call on a file, and on Windows wait a moment if another process has the file.
+
+    There an open file cannot be replaced or deleted, nor read while it is being replaced. Our own
+    readers, a worker that is exiting, and a virus scanner all hold a file briefly.
+    """
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return call()
+        time.sleep(0.02)
+    return call()
+
+
+def _failure(error: OSError, path: Path) -> InvalidInput:
+    file = error.filename2 or error.filename or path
+    message = f"{file}: {str(error.strerror).rstrip('.')}."
+    if sys.platform == "win32" and isinstance(error, PermissionError):
+        message += " If a server has it loaded, or a program has it open, stop that and try again."
+    return InvalidInput(message)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether this system gives no file this name. On Windows, aux.json is a device."""
+    return sys.platform == "win32" and bool(_RESERVED.fullmatch(name))
+
+
+def check_length(path: Path, variable: str) -> None:
+    """Refuse a path that Windows could not open. `variable` is the one that moves its folder."""
+    if len(str(path)) >= _MAX_PATH and not _allows_long_paths():
+        raise InvalidInput(
+            f"{path} would have {len(str(path))} characters, and Windows allows {_MAX_PATH - 1}. "
+            f"Set {variable} to a shorter folder, or turn on Windows's LongPathsEnabled."
+        )
+
+
+def _allows_long_paths() -> bool:
+    if sys.platform != "win32":
+        return True
+    import winreg
+
+    settings = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+    with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, settings) as key:
+        return bool(winreg.QueryValueEx(key, "LongPathsEnabled")[0])
+    return False
 
 
 def remove_empty_folders(folder: Path) -> None:
@@ -84,12 +148,12 @@ def remove_empty_folders(folder: Path) -> None:
 def set_aside(path: Path) -> Path:
     """Keep a damaged file under a name that nothing opens."""
     names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    return when_free(partial(path.rename, next(name for name in names if not name.exists())))
 
 
 def read_json(path: Path, kind: type[_T]) -> _T:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(when_free(path.read_bytes), type=kind)
     except (UnicodeDecodeError, RecursionError) as error:
         raise msgspec.DecodeError(str(error)) from None
     except OSError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import field
 
+from cortexlite.home import delete_file
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.record import Record, Versioned
 
@@ -41,8 +42,12 @@ def delete(files: Iterable[Path]) -> None:
     """Delete files of the cache, with their blobs and every other link to those."""
     for file, blob in [(file, file.resolve()) for file in files]:
         repo = next(folder for folder in file.parents if folder.name.startswith("models--"))
-        for link in [link for link in repo.glob("snapshots/**/*") if link.resolve() == blob]:
-            link.unlink()
-        blob.unlink(missing_ok=True)
+        links = [link for link in repo.glob("snapshots/**/*") if link.resolve() == blob]
+        try:
+            delete_file(blob)  # first: Windows keeps a loaded file, which must then keep its links
+        finally:
+            for link in links:
+                if not link.exists():
+                    delete_file(link)
         with suppress(InvalidInput), RECORD.editing() as ledger:  # a stale line does no harm
             ledger.blobs.pop(str(blob), None)

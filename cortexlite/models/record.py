@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from cortexlite.home import commit, home, read_json, set_aside, writing
+from cortexlite.home import commit, delete_file, home, read_json, set_aside, writing
 from cortexlite.ipc.errors import REPAIR, InvalidInput
 
 
@@ -70,7 +70,7 @@ class Record(Generic[_T]):
             set_aside(copy)
         if value == self._kind(self._version):  # an empty record needs no file
             for copy in reversed(self._copies()):
-                copy.unlink(missing_ok=True)
+                delete_file(copy)
             return
         for copy in self._copies():
             draft = self.path.with_suffix(".part")

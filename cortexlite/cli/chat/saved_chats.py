@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from cortexlite.home import commit, home, read_json, writing
+from cortexlite.home import commit, home, is_reserved, read_json, writing
 from cortexlite.ipc.errors import InvalidInput
 
 VERSION = 1
@@ -25,7 +25,7 @@ class SavedChat(msgspec.Struct):
 
 def _path_of(name: str) -> Path | None:
     """Where a chat of this name is kept. None if the name is not a plain file name."""
-    plain = re.fullmatch(r"\w[\w .-]{0,99}", name)
+    plain = re.fullmatch(r"\w[\w .-]{0,99}", name) and not is_reserved(f"{name}.json")
     return home() / "chats" / f"{name}.json" if plain else None
 
 
@@ -42,6 +42,8 @@ def files() -> list[Path]:
 
 def save(name: str, chat: SavedChat) -> Path:
     if (path := _path_of(name)) is None:
+        if is_reserved(f"{name}.json"):
+            raise InvalidInput(f"Windows allows no file named {name!r}. Choose another name.")
         raise InvalidInput("A chat's name has letters, digits, spaces, dots and dashes.")
     with writing(path):
         draft = path.with_suffix(".part")

@@ -18,7 +18,7 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import errors, file_download, utils
 
-from cortexlite.home import commit, hub_cache, writing
+from cortexlite.home import check_length, commit, hub_cache, is_reserved, writing
 from cortexlite.ipc.errors import HubFailure, InvalidInput, NoSpace, NotFound, format_size
 from cortexlite.models import ledger
 from cortexlite.models.inventory.locations import PARTIAL_SUFFIX
@@ -40,6 +40,10 @@ class _HubFile(NamedTuple):
     @property
     def unfinished(self) -> Path:
         return self.blob.with_name(self.blob.name + PARTIAL_SUFFIX)
+
+    @property
+    def in_snapshot(self) -> Path:
+        return self.blob.parent.parent / "snapshots" / self.commit / self.name
 
 
 def list_files(repo: str) -> tuple[str, list[str]]:
@@ -64,28 +68,29 @@ def download(
     """For a model's weights, `loaded` is the bytes of memory that each downloaded byte takes."""
     with _explained(repo):
         files = [_look_up(repo, name) for name in names]
+        for file in files:
+            for path in (file.in_snapshot, Path(f"{file.unfinished}.lock")):
+                check_length(path, "HF_HUB_CACHE")
         missing = [file for file in files if not _present(repo, file)]
         begun = sum(file.unfinished.stat().st_size for file in missing if file.unfinished.exists())
         check_space(hub_cache(), sum(file.size for file in missing) - begun, repo)
         if missing and loaded:
             memory = round(loaded * sum(file.size for file in files)) + _BESIDE_WEIGHTS
             report(Progress("planned", repo, begun, sum(file.size for file in missing), memory))
-        paths = []
         for file in files:
             with writing(
                 file.unfinished, partial(report, Progress("waiting", file.name, 0, file.size))
             ):
                 if not _present(repo, file):
                     _fetch(repo, file, report)
-                paths.append(Path(hf.hf_hub_download(repo, file.name, revision=file.commit)))
-        return paths
+                hf.hf_hub_download(repo, file.name, revision=file.commit)
+        return [file.in_snapshot for file in files]
 
 
 def _place(file: _HubFile) -> Path:
     """Where there are no symlinks, huggingface-hub would copy a blob and keep both."""
-    folder = file.blob.parent.parent
-    linkable = file_download.are_symlinks_supported(folder)
-    return file.blob if linkable else folder / "snapshots" / file.commit / file.name
+    linkable = file_download.are_symlinks_supported(file.blob.parent.parent)
+    return file.blob if linkable else file.in_snapshot
 
 
 def _present(repo: str, file: _HubFile) -> bool:
@@ -94,8 +99,11 @@ def _present(repo: str, file: _HubFile) -> bool:
 
 
 def _look_up(repo: str, name: str) -> _HubFile:
-    if name.startswith("/") or ".." in re.split(r"[/\\]", name):
+    parts = re.split(r"[/\\]", name)
+    if Path(name).anchor or ".." in parts:
         raise HubFailure(f"{repo} lists a file outside itself: {name!r}.")
+    if any(map(is_reserved, parts)):
+        raise HubFailure(f"{repo} has {name!r}, and Windows allows no file of that name.")
     found = hf.get_hf_file_metadata(hf.hf_hub_url(repo, name), timeout=30)
     etag, revision = found.etag or "", found.commit_hash or ""  # each becomes part of a path
     if found.size is None or not re.fullmatch(r"[\w-]+ \w+", f"{etag} {revision}"):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from cortexlite.home import commit, home, writing
+from cortexlite.home import check_length, commit, home, writing
 from cortexlite.ipc.errors import HubFailure, NotFound
 from cortexlite.models.gguf.companions import projectors_beside
 from cortexlite.models.install import hub
@@ -97,6 +97,7 @@ def convert(source: Path, reference: HubReference, folder: Path, report: Report)
 def write_once(target: Path, write: Callable[[Path, Report], None], report: Report) -> Path:
     """Make a file unless another process has. It appears only when it is whole."""
     unfinished = target.with_suffix(".part")
+    check_length(Path(f"{target}.lock"), "CORTEXLITE_HOME")
     with writing(target, partial(report, Progress("waiting", target.name, 0, 1))):
         if not target.exists():
             try:

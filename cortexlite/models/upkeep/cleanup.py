@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from cortexlite.home import home, hub_cache, remove_empty_folders, set_aside, writing
+from cortexlite.home import delete_file, home, hub_cache, remove_empty_folders, set_aside, writing
 from cortexlite.ipc.errors import InvalidInput, Unservable
 from cortexlite.models import added, ledger
 from cortexlite.models.gguf.companions import projectors_beside
@@ -119,7 +119,10 @@ def stranded(repo: str, *, force: bool = False) -> list[Path]:
     """A repo's files that a pull left behind, and that no installed model uses."""
     if locations.in_repo(repo):
         return partials(repo)
-    cached = locations.cache_folder(repo).glob("blobs/*") if force else ()
+    folder = locations.cache_folder(repo)
+    # Where there are no symlinks, a file lies in its snapshot.
+    unlinked = (f for f in folder.glob("snapshots/**/*") if f.is_file() and not f.is_symlink())
+    cached = [*folder.glob("blobs/*"), *unlinked] if force else []
     return [*leftovers(repo), *cached, *locations.converted_folder(repo).glob("mmproj*.gguf")]
 
 
@@ -134,7 +137,7 @@ def delete(files: list[Path], *, force: bool = False) -> int:
     size = size_of([*own, *cached])
     for file in own:
         with writing(file.with_suffix(".gguf") if converted(file) else file, partial(_busy, file)):
-            file.unlink(missing_ok=True)
+            delete_file(file)
         if converted(file):
             remove_empty_folders(file.parent)
     ledger.delete(cached)

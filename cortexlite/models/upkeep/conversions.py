@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from cortexlite.home import commit, home, read_json, remove_empty_folders, writing
+from cortexlite.home import commit, delete_file, home, read_json, remove_empty_folders, writing
 from cortexlite.ipc.errors import CortexliteError
 from cortexlite.models.catalog import Catalog
 from cortexlite.models.inventory import locations
@@ -67,7 +67,7 @@ class Conversion:
             return cleanup.delete([file for file in weights if file.stem == weight_type])
         freed = cleanup.delete([*weights, *filter(cleanup.converted, self.folder.glob("*.part"))])
         with writing(self.folder / ORIGIN):
-            (self.folder / ORIGIN).unlink(missing_ok=True)
+            delete_file(self.folder / ORIGIN)
         remove_empty_folders(self.folder)
         return freed
 

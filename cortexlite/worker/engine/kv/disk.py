@@ -47,7 +47,9 @@ class CacheFolder:
         self._key = hashlib.sha256(settings.encode()).hexdigest()
         try:
             self._make_folder()
-            tempfile.TemporaryFile(dir=folder).close()
+            # Not tempfile, which on Windows tries name after name in a folder that refuses it.
+            (trial := folder / f"{self._key[:16]}-{os.getpid()}.kv.part").touch()
+            trial.unlink(missing_ok=True)
         except OSError as error:
             raise InvalidInput(
                 f"--cache-dir {folder} cannot be written: {error.strerror}."
