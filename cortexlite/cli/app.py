@@ -1,9 +1,11 @@
 """The command table, and how a failure reaches the terminal."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -91,11 +93,33 @@ def _redirect_llama_server_flags(arguments: list[str]) -> None:
                     )
 
 
+def _set_up_output() -> None:
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if sys.platform == "win32" and not stream.isatty():
+            # A pipe or a file gets the same bytes as elsewhere, not the ANSI code page and CRLF.
+            encoding = stream.encoding if os.environ.get("PYTHONIOENCODING") else "utf-8"
+            stream.reconfigure(encoding=encoding, newline="\n")
+        stream.reconfigure(errors=errors)  # its encoding may lack a model's characters
+
+
+def _arguments() -> list[str]:
+    """On Windows, Typer would expand `*`, `?`, `$` and `%` in each, even in a prompt or a key.
+
+    Only a leading `~`, which those shells leave as it is, is expanded here.
+    """
+    given = sys.argv[1:]
+    if sys.platform == "win32":
+        return [str(Path(a).expanduser()) if a.startswith(("~/", "~\\")) else a for a in given]
+    return given
+
+
 def main(head_start: "HeadStart | None") -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a model's characters
-        sys.stdout.reconfigure(errors="replace")
+    _set_up_output()
+    arguments = _arguments()
     try:
-        _redirect_llama_server_flags(sys.argv[1:])
-        app(prog_name="cortexlite", obj=head_start)
+        _redirect_llama_server_flags(arguments)
+        app(arguments, prog_name="cortexlite", obj=head_start)
     except CortexliteError as error:
         sys.exit(f"Error: {printable(' '.join(error.message.splitlines()))}")

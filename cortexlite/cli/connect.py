@@ -1,7 +1,10 @@
 """cortexlite connect: the settings that point another program at this server."""
 
 import json
+import os
+import re
 import shlex
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -98,7 +101,14 @@ def _choose_model(cards: list[dict[str, Any]], name: str | None) -> dict[str, An
 
 
 def _exports(**variables: object) -> str:
+    if sys.platform == "win32" and "SHELL" not in os.environ:  # Git Bash sets it
+        return "\n".join(f"$env:{name} = {_for_powershell(v)}" for name, v in variables.items())
     return "\n".join(f"export {name}={shlex.quote(str(v))}" for name, v in variables.items())
+
+
+def _for_powershell(value: object) -> str:
+    """PowerShell takes curly quotes for straight ones too. Each is escaped by doubling it."""
+    return "'" + re.sub("(['‘’‚‛])", r"\1\1", str(value)) + "'"
 
 
 _CODEX = """\

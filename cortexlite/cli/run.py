@@ -1,5 +1,6 @@
 """cortexlite run: a chat in the terminal, or one answer."""
 
+import codecs
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from cortexlite.cli.load_flags import LoadFlags
 from cortexlite.cli.options import Catalogs, Folders, flag, model_argument
+from cortexlite.cli.output import say
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import InvalidInput
 
@@ -48,7 +50,7 @@ def run(
     from cortexlite.cli.chat.commands import converse
     from cortexlite.cli.chat.session import ChatSession, output_schema
 
-    piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+    piped = "" if sys.stdin.isatty() else _decode(sys.stdin.buffer.read())
     typed = " ".join(prompt or [])
     if not (typed or piped.strip() or sys.stdin.isatty()):
         raise InvalidInput("There is no prompt, as an argument or on stdin.")
@@ -64,3 +66,13 @@ def run(
             conversation.ask(typed, piped.strip())
         else:
             converse(conversation)
+
+
+def _decode(piped: bytes) -> str:
+    if piped.startswith(codecs.BOM_UTF16_LE):  # as Windows PowerShell writes a file
+        return piped.decode("utf-16", "replace")
+    try:
+        return piped.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        say("The piped text is not UTF-8, so some of its letters were replaced.")
+        return piped.decode("utf-8-sig", "replace")

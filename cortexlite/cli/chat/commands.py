@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import shlex
+import sys
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from cortexlite.protocols.openai.options import OpenAISampling
 
 _QUOTES = '"""'
 _HISTORY_LINES = 1000
+_CTRL_D = "\x04"
 _HELP = f"""\
 /set system TEXT            The system prompt
 /set parameter NAME VALUE   Such as temperature, seed, stop, num_predict or num_ctx
@@ -47,6 +49,8 @@ class _History:
         self.on = True
         self._path = home() / "history"
         self._readline: Any = None
+        if sys.platform == "win32":  # its console edits lines. pyreadline3 lacks calls used here.
+            return
         with suppress(ImportError, OSError):
             self._readline = readline = importlib.import_module("readline")
             readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is then one message
@@ -57,6 +61,8 @@ class _History:
         if self._readline:
             self._readline.set_auto_history(self.on)
         line = input(prompt)
+        if line == _CTRL_D:  # Windows's console takes it for a letter
+            raise EOFError
         if self._readline and self.on and line.strip():
             with suppress(OSError):
                 home().mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -51,9 +52,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         )
         self._budget = _RenderBudget()
         self.globals.pop("lipsum")
-        self.globals.update(
-            raise_exception=_refuse, strftime_now=lambda f: datetime.now().strftime(f)
-        )
+        self.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
         self.filters.update(
             tojson=_to_json,
             from_json=json.loads,
@@ -208,6 +207,13 @@ def _too_long() -> NoReturn:
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    now = datetime.now()
+    if sys.platform == "win32":  # which spells %-d as %#d, and takes only the code page's letters
+        return re.sub("%-?[!-~]", lambda field: now.strftime(field[0].replace("-", "#")), pattern)
+    return now.strftime(pattern)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

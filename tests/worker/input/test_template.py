@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from cortexlite.ipc.errors import InvalidInput
@@ -24,6 +26,12 @@ def test_a_system_message_joins_the_first_user_turn_where_there_is_no_such_role(
 
 def test_a_users_text_is_never_a_template():
     assert render(TURNS, Message("user", "{{ 7 * 7 }} <b>")) == "[user:{{ 7 * 7 }} <b>]"
+
+
+def test_a_date_may_have_any_letters_and_no_leading_zero():
+    written = render("{{ strftime_now('%Y年%-m月 %m, 100%%') }}")
+    year, month, padded = re.fullmatch(r"(\d{4})年([1-9]\d?)月 (\d\d), 100%", written).groups()
+    assert (int(year) >= 2025, int(month)) == (True, int(padded))
 
 
 def test_variables_pass_through_but_cannot_replace_the_messages():
