@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shutil
 import signal
@@ -20,6 +21,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and every child would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "win32":  # where the same is a flag of the process
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 
 @pytest.fixture(scope="session", autouse=True)

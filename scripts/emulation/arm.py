@@ -24,5 +24,7 @@ class Arm(Foreign):
         """Python takes this script for itself, so its children are emulated too."""
         python = shlex.quote(str(self.python / "bin/python3.11"))
         script = self.python / "bin/emulated-python"
-        script.write_text(f'#!/bin/sh\nexec qemu-aarch64-static -L {SYSTEM} -0 "$0" {python} "$@"\n')
+        script.write_text(
+            f'#!/bin/sh\nexec qemu-aarch64-static -L {SYSTEM} -0 "$0" {python} "$@"\n'
+        )
         script.chmod(0o755)

@@ -1,4 +1,4 @@
-"""Windows on x86-64, under Debian's Wine 8. All that makes up for Wine is in this file."""
+"""Windows on x86-64, under Debian's Wine 8. `windows_tests.py` chooses the tests."""
 
 import os
 import shutil
@@ -20,6 +20,10 @@ __declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* data, SIZE_T size) {
 """
 
 
+def _in_wine(path: Path) -> str:
+    return "Z:" + str(path).replace("/", "\\")
+
+
 class Windows(Foreign):
     name = "windows"
     conda_platform = "win-64"
@@ -31,7 +35,10 @@ class Windows(Foreign):
     kernel_flags = ("-DSETS=avx2",)
 
     def command(self) -> list[str]:
-        return ["wine", str(self.python / "python.exe")]
+        """A venv's, as a user has. There python.exe is a launcher, and the Python its child."""
+        # Wine 8 gives a program no usable handle for output that goes to a file.
+        piped = 'set -o pipefail; wine "$0" "$@" 2>&1 | cat'
+        return ["bash", "-c", piped, str(self.folder / "venv/Scripts/python.exe")]
 
     def variables(self) -> dict[str, str]:
         hub_home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
@@ -41,9 +48,12 @@ class Windows(Foreign):
             # No .NET, no browser and no menu entries. A crash ends its process, with no dialog.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
             "LC_ALL": "C.UTF-8",  # for file names. The ANSI code page is then 1252.
-            "HF_HOME": "Z:" + str(hub_home).replace("/", "\\"),  # the models are fetched once
+            "HF_HOME": _in_wine(hub_home),  # the models are fetched once
             # Wine 8 says that it has made a link, and makes none. Most Windows accounts may not.
             "HF_HUB_DISABLE_SYMLINKS": "1",
+            "HF_HUB_ETAG_TIMEOUT": "300",  # the host's may be longer than Windows can wait
+            "PYTHONPATH": _in_wine(self.checkout),
+            "PYTEST_PLUGINS": "scripts.emulation.windows_tests",
             "PYTHONDONTWRITEBYTECODE": "",
             "OPENBLAS_NUM_THREADS": "1",
         }
@@ -55,11 +65,15 @@ class Windows(Foreign):
                 shutil.copy(found.strip(), self.python)
         if not (shim := self.python / "bcryptprimitives.dll").exists():
             run(_COMPILER, "-shared", "-o", shim, "-xc", "-", input=_PROCESS_PRNG.encode())
+        if not (venv := self.folder / "venv").exists():
+            making = ["-m", "venv", "--system-site-packages", "--without-pip", _in_wine(venv)]
+            command = ["wine", self.python / "python.exe", *making]
+            subprocess.run(
+                command, env=os.environ | self.variables(), capture_output=True, check=True
+            )
         # The tests would fetch llama.cpp's source with pip, which needs a compiler to read it.
         source = fetched()
-        if not (link := self.python / "share" / source.name).exists():
+        if not (link := venv / "share" / source.name).exists():
             link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(source)
-        if not (self.folder / "wine").exists():
-            run("wineboot", "--init", env=os.environ | self.variables(), stderr=subprocess.DEVNULL)

@@ -3,11 +3,12 @@ import os
 import signal
 import subprocess
 from itertools import pairwise
+from operator import methodcaller
 
 import pytest
 
 from cortexlite.batch.input_file import InputFile
-from tests.kit.fork import COMMAND
+from tests.kit.fork import COMMAND, WINDOWS, spawn
 from tests.kit.server import (
     CHAT,
     EMBEDDER,
@@ -45,7 +46,7 @@ def test_each_kind_runs_and_each_bad_line_is_an_error_with_its_number(server, tm
         request("pull", "models/pull", model=CHAT),
         request("refused", model=CHAT, prompt="a", n=0),
     ]
-    (source := tmp_path / "in.jsonl").write_text("\r\n".join(lines), "utf-8-sig")
+    (source := tmp_path / "in.jsonl").write_text("\r\n".join(lines), "utf-8-sig", newline="")
     result = cortexlite("batch", source, "-o", out := tmp_path / "out.jsonl", env=server.env)
     assert "7 results, and 3 of them are errors" in result.stderr
     found = {line["custom_id"]: line for line in results(out)}
@@ -91,12 +92,14 @@ def test_after_each_kind_of_interruption_every_request_has_one_line(tiny_folder,
         tiny_folder,
         "--threads=1",
     ]
-    assert "disk is full" in failure_line(cortexlite(*arguments, **disk_fills_at(20_000)))
-    for how in (signal.SIGINT, signal.SIGKILL):
+    out.touch()
+    if not WINDOWS:
+        assert "disk is full" in failure_line(cortexlite(*arguments, **disk_fills_at(20_000)))
+    for interrupt in (methodcaller("send_signal", signal.SIGINT), methodcaller("kill")):
         size = out.stat().st_size
-        with subprocess.Popen([*COMMAND, *arguments], env=os.environ) as process:
+        with spawn([*COMMAND, *arguments]) as process:
             eventually(lambda size=size: out.stat().st_size > size)
-            process.send_signal(how)
+            interrupt(process)
     assert len(results(out)) < 500
     os.truncate(out, out.stat().st_size - 9)
     assert cortexlite(*arguments).returncode == 0

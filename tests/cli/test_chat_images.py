@@ -14,7 +14,8 @@ from tests.kit.images import plain
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
     for name in ("red.png", "my red.png", "RED.JPG", "red.bmp", "red.tiff", "red.webp", "red.ppm"):
         plain("red").save(name)
     for name in ("photo.heic", "logo.svg"):
@@ -26,12 +27,12 @@ def folder(tmp_path, monkeypatch):
     "spelling",
     [
         *("red.png", "./red.png", "~/red.png", "RED.JPG", "'my red.png'", '"my red.png"'),
-        *(r"my\ red.png", "file://{}/my%20red.png", "red.bmp", "red.tiff", "red.webp", "red.ppm"),
+        *(r"my\ red.png", "{}/my%20red.png", "red.bmp", "red.tiff", "red.webp", "red.ppm"),
     ],
 )
 @pytest.mark.parametrize("around", ["What's in {}?", "{} is what?", "See ({})."])
 def test_an_image_is_attached_in_a_format_that_the_server_takes(folder, capsys, spelling, around):
-    text, (part,) = take_images(around.format(spelling.format(folder)), "m", sees=True)
+    text, (part,) = take_images(around.format(spelling.format(folder.as_uri())), "m", sees=True)
     data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
     image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
     assert image.getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=3)

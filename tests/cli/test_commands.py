@@ -120,6 +120,16 @@ def test_run_answers_an_argument_with_piped_text(starters):
     assert "Biscuit" in result.stdout
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_piped_text_is_read_as_it_was_saved_or_else_remarked_on(lab, new_path, encoding):
+    template = "{{ raise_exception(messages[0].content) }}"
+    model = tiny.scripted(new_path(), ["a"], metadata={"tokenizer.chat_template": template})
+    result = cortexlite("run", model, stdin="café".encode(encoding), env=lab.env)
+    is_whole = encoding != "cp1252"
+    assert ("café" if is_whole else "caf\ufffd") in failure_line(result)
+    assert ("is not UTF-8" not in result.stderr) is is_whole
+
+
 def test_a_model_cannot_drive_the_terminal(tmp_path):
     model = tiny.scripted(tmp_path / "m.gguf", ["\x1b[2J", "a\u2028b"])
     assert cortexlite("run", model, "?").stdout == "\ufffd[2Ja\u2028b\n"

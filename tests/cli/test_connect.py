@@ -26,6 +26,11 @@ READERS |= dict.fromkeys(["pydantic-ai", "litellm", "llamaindex"], python)
 READERS["ai-sdk"] = lambda text: [json.loads(text.split("cortexlite(")[1].split(");")[0]), text]
 
 
+@pytest.fixture(autouse=True)
+def _posix_shell(monkeypatch):
+    monkeypatch.setenv("SHELL", "bash")
+
+
 @pytest.fixture(scope="module")
 def running(tiny_folder):
     with Running(f"{NAME}={tiny_folder / 'llama.gguf'}", "--context=777", key="sesame") as server:

@@ -73,6 +73,10 @@ def test_run_sends_its_system_prompt(llama):
 
 
 def test_completion_is_installed_for_the_shell(tmp_path):
-    env = {"HOME": str(tmp_path), "_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION": "1"}
+    env = {
+        "HOME": str(tmp_path),
+        "USERPROFILE": str(tmp_path),
+        "_TYPER_COMPLETE_TEST_DISABLE_SHELL_DETECTION": "1",
+    }
     assert cortexlite("--install-completion", "bash", env=env).returncode == 0
     assert "_CORTEXLITE_COMPLETE" in (tmp_path / ".bash_completions/cortexlite.sh").read_text()

@@ -1,17 +1,16 @@
 """The command line and a running server have one idea of what is installed and loaded."""
 
 import json
-import os
 import shutil
 import signal
 
 import openai
-import psutil
 import pytest
 
 from cortexlite import Server, ServerError
 from tests.kit import tiny
 from tests.kit.checkpoints import checkpoint
+from tests.kit.fork import WINDOWS
 from tests.kit.server import Running, cortexlite, eventually, failure_line, gone, user
 
 
@@ -37,7 +36,7 @@ def test_commands_go_through_the_server(hub, llama, tmp_path):
         assert cortexlite("stop", "mine", env=env).stdout == "mine was not loaded\n"
         assert cortexlite("run", "mine", "?", env=env).stdout == "Hi\n"
         assert server.complete("acme/m", "?")
-        assert len(psutil.Process(server.process.pid).children()) == 2
+        assert len(server.workers()) == 2
         llama_row, own_row = cortexlite("ps", env=env).stdout.splitlines()[1:]
         assert (llama_row.endswith("never"), own_row.endswith("in 5 min")) == (True, True)
         worker = server.worker("mine")
@@ -77,8 +76,9 @@ def test_edits_reach_the_server_and_a_broken_one_changes_nothing(hub, tmp_path):
         eventually(lambda: "last good settings are in use" in server.log)
         assert "gpu_layers" in server.http.get("/v1/library").json()["catalog_problem"]
         assert server.chat("pirate", "a")
-        server.process.send_signal(signal.SIGHUP)
-        eventually(lambda: server.log.count("last good settings are in use") == 2)
+        if not WINDOWS:
+            server.process.send_signal(signal.SIGHUP)
+            eventually(lambda: server.log.count("last good settings are in use") == 2)
         assert server.http.get("/health").is_success
 
 
@@ -103,7 +103,7 @@ def test_an_app_adds_a_file_through_its_sidecar(hub, llama, tmp_path, monkeypatc
     with Server() as server:
         with pytest.raises(ServerError, match="no file"):
             server.add("missing.gguf")
-        odd = shutil.copy(llama, tmp_path / os.fsdecode(b"caf\xe9.gguf"))
+        odd = shutil.copy(llama, tmp_path / "caf\udce9.gguf")
         with pytest.raises(ServerError, match="not UTF-8"):
             server.add(odd)
         with pytest.raises(ServerError, match="cannot be a model's name"):

@@ -13,6 +13,7 @@ from cortexlite.ipc.loading import Prices
 from cortexlite.models.library import Library
 from cortexlite.pool import prices
 from tests.kit.checkpoints import checkpoint, peft_adapter
+from tests.kit.fork import WINDOWS
 from tests.kit.server import ROOT, Running, cortexlite, disk_fills_at, failure_line
 
 USERS_OWN = (
@@ -55,7 +56,10 @@ def use_everything(hub, llama, tmp_path, monkeypatch):
     hub.repos["acme/tensors"] = contents(tune)
     hub.repos["acme/peft"] = contents(peft_adapter(tmp_path / "peft"))
     (home / "models.toml").write_text("[models.lora]\nbase = 'acme/tensors'\nadapter = 'acme/peft'")
-    command("pull", "acme/half", **disk_fills_at(100_000))
+    if WINDOWS:
+        write(hub.cache, ["models--acme--half/blobs/0123.cortexlite.incomplete"])
+    else:
+        command("pull", "acme/half", **disk_fills_at(100_000))
     adapter = f"--adapter=tuned={tmp_path / 'peft'}"
     with Running(f"{tune}:F16", adapter, env=hub.env) as server:
         for name in ("acme/gguf", "lora", "acme/tensors:F16"):

@@ -1,57 +1,19 @@
 import json
-import os
-import pty
 import signal
-import subprocess
-from contextlib import contextmanager
 
 import pytest
 
 from tests.kit import tiny
-from tests.kit.fork import COMMAND
+from tests.kit.fork import WINDOWS
 from tests.kit.server import CHAT, cortexlite
+from tests.kit.terminal import BACKSPACE, chat
 
 pytestmark = pytest.mark.timeout(90, func_only=True)
 
 
-class Terminal:
-    def __init__(self, ours, process):
-        self.process, self._ours = process, ours
-
-    def until(self, text):
-        seen = b""
-        while text.encode() not in seen:
-            seen += os.read(self._ours, 4096)
-        return seen.decode(errors="replace")
-
-    def type(self, line, until=">>> "):
-        os.write(self._ours, line.encode() + b"\n")
-        return self.until(until)
-
-
-@contextmanager
-def chat(*arguments, env=None):
-    ours, theirs = pty.openpty()
-    command, env = (
-        [*COMMAND, "run", *map(str, arguments)],
-        os.environ | {"TERM": "xterm"} | (env or {}),
-    )
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
-    try:
-        os.close(theirs)
-        (terminal := Terminal(ours, process)).until(">>> ")
-        yield terminal
-        os.write(ours, b"\x04")
-        assert process.wait(30) == 0
-    finally:
-        process.kill()
-        process.wait()
-        os.close(ours)
-
-
 def test_in_a_terminal_ctrl_c_cuts_a_reply_and_the_chat_goes_on(server):
     with chat(CHAT, "--temperature=0", env=server.env) as terminal:
-        terminal.type("Write a very long storx\x7fy.", until=" the ")
+        terminal.type(f"Write a very long storx{BACKSPACE}y.", until=" the ")
         terminal.process.send_signal(signal.SIGINT)
         assert len(terminal.until(">>> ")) < 400
         terminal.type("/clear")
@@ -92,7 +54,8 @@ def test_commands_are_obeyed_and_never_sent_and_a_chat_outlives_its_run(tmp_path
     saved = json.loads((tmp_path / "chats/mine.json").read_text())
     assert [turn["content"] for turn in saved["messages"]] == ["/one\ntwo", "Yoho", "Again", "Yo"]
     with chat(tiny.scripted(tmp_path / "other.gguf", ["No"]), env=env) as terminal:
-        assert "architecture" in terminal.type("\x1b[A")
+        if not WINDOWS:  # where typed lines are not kept
+            assert "architecture" in terminal.type("\x1b[A")
         assert "Loaded m, with 4 messages" in terminal.type("/load mine")
         assert "Be\r\nbrief" in terminal.type("/show system")
         assert "126" in terminal.type("/show info")

@@ -1,20 +1,21 @@
 import io
+import os
 import subprocess
 import sys
 
 import httpx2
-import psutil
 import pytest
 
 import cortexlite
 from tests.kit.examples import examples, run_example
-from tests.kit.server import eventually, gone
+from tests.kit.fork import WINDOWS, spawn
+from tests.kit.server import children, eventually, gone
 
 
 def test_the_python_example_answers_and_leaves_no_process(starters):
-    before = set(psutil.Process().children(recursive=True))
+    before = set(children(os.getpid(), recursive=True))
     assert run_example("docs/desktop.md")["reply"].choices[0].text.startswith(" 4, 5")
-    assert set(psutil.Process().children(recursive=True)) <= before
+    assert set(children(os.getpid(), recursive=True)) <= before
 
 
 def test_the_node_example_answers_and_exits(starters):
@@ -38,9 +39,10 @@ def test_a_failed_start_raises_the_servers_reason():
 def test_a_killed_app_takes_the_server_and_its_workers_along(llama):
     code = "import cortexlite, sys; s = cortexlite.Server(sys.argv[1]).start(); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with psutil.Popen([sys.executable, "-uc", code, llama], **pipes) as app:
+    with spawn([sys.executable, "-uc", code, llama], **pipes) as app:
         app.stdout.readline()
-        family = app.children(recursive=True)
+        family = children(app.pid, recursive=True)
         app.kill()
-    assert len(family) == 2
+    has_launchers = WINDOWS and sys.prefix != sys.base_prefix
+    assert len(family) == (4 if has_launchers else 2)
     eventually(lambda: all(gone(process.pid) for process in family))

@@ -6,7 +6,9 @@ from contextlib import ExitStack, suppress
 import openai
 
 from tests.kit.examples import examples
-from tests.kit.server import Running, eventually, user
+from tests.kit.server import Running, eventually, posix_only, user
+
+pytestmark = posix_only("vllm-router has no build for Windows")
 
 
 def free_port():

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 from filelock import FileLock
 
 from tests.kit.llama_source import fetched
@@ -48,6 +49,8 @@ class Cards:
 
         Each card reports `hidden` MiB as free, and will not allocate them.
         """
+        if sys.platform == "win32":
+            pytest.skip("the virtual cards are loaded by LD_PRELOAD")
         self._folder = folder
         folder.mkdir(exist_ok=True)
         self.env = {

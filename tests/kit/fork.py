@@ -2,43 +2,57 @@
 
 The process is forked from one that has already imported the command line and the web framework.
 It has its own environment, streams and signals. Its workers start in the usual way.
+Windows cannot fork, so there each is a new Python.
 """
 
 import multiprocessing
 import os
+import pickle
 import pkgutil
 import signal
 import subprocess
 import sys
+import time
 from multiprocessing.connection import Connection
 
 from cortexlite.__main__ import main
 from cortexlite.ipc import limits
+from tests.kit.console import ConsoleProcess
 
 COMMAND = [sys.executable, "-m", "cortexlite"]
+WINDOWS = sys.platform == "win32"
 
-_FORKS = multiprocessing.get_context("forkserver")
 # Not huggingface-hub, which reads the environment as it is imported.
-_FORKS.set_forkserver_preload(
-    [
-        "tests.kit.fork",
-        "cortexlite.cli.app",
-        "cortexlite.cli.chat.commands",
-        "cortexlite.server.app",
-        "cortexlite.server.lifecycle",
-        "cortexlite.server.http.connections",
-        "filelock",
-    ]
-)
+_PRELOADED = [
+    "tests.kit.fork",
+    "cortexlite.cli.app",
+    "cortexlite.cli.chat.commands",
+    "cortexlite.server.app",
+    "cortexlite.server.lifecycle",
+    "cortexlite.server.http.connections",
+    "filelock",
+]
+if not WINDOWS:
+    _FORKS = multiprocessing.get_context("forkserver")
+    _FORKS.set_forkserver_preload(_PRELOADED)
 
 
 def start(arguments, env, streams, command=COMMAND, **options):
     """`streams` are the open files for stdin, stdout and stderr. `options` are Popen's."""
     arguments = list(map(str, arguments))
-    if command != COMMAND or any(name.startswith("PYTHON") for name in env):  # needs a new Python
-        named = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
-        return subprocess.Popen([*command, *arguments], env=os.environ | env, **named, **options)
-    return _Fork(arguments, os.environ | env, streams, **options)
+    needs_new_python = command != COMMAND or any(name.startswith("PYTHON") for name in env)
+    if not (WINDOWS or needs_new_python):
+        return _Fork(arguments, os.environ | env, streams, **options)
+    if WINDOWS and (prepare := options.pop("preexec_fn", None)):
+        command = [sys.executable, "-m", "tests.kit.fork", pickle.dumps(prepare).hex()]
+    named = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
+    return spawn([*command, *arguments], env, **named, **options)
+
+
+def spawn(command, env=None, **options):
+    """A Popen that can be sent SIGINT and SIGTERM, on Windows too."""
+    kind = ConsoleProcess if WINDOWS else subprocess.Popen
+    return kind(command, env=os.environ | (env or {}), **options)
 
 
 class _Fork:
@@ -96,12 +110,14 @@ def break_function(function):
     setattr(pkgutil.resolve_name(owner), name, lambda *arguments: 1 / 0)
 
 
-def hold_in(function, fifo):
+def hold_in(function, gate):
     owner, _, name = function.rpartition(".")
     original = pkgutil.resolve_name(function)
 
     def held(*arguments):
-        fifo.read_bytes()
+        gate.touch()
+        while gate.exists():
+            time.sleep(0.01)
         return original(*arguments)
 
     setattr(pkgutil.resolve_name(owner), name, held)
@@ -119,4 +135,9 @@ def _run(arguments, env, descriptors, preexec_fn):
     if preexec_fn:
         preexec_fn()
     sys.argv = ["cortexlite", *arguments]
+    main()
+
+
+if __name__ == "__main__":  # in place of `preexec_fn`, which Windows lacks
+    pickle.loads(bytes.fromhex(sys.argv.pop(1)))()
     main()

@@ -1,18 +1,17 @@
 """A real `cortexlite lend` process."""
 
-import tempfile
-from pathlib import Path
+import os
 
 from tests.kit import fork
 from tests.kit.cards import NO_REAL_CARDS
-from tests.kit.server import eventually
+from tests.kit.server import Log, eventually
 
 
 class Lending:
     def __init__(self, *flags, env=None, port=0):
-        self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        with open("/dev/null") as nothing:  # noqa: PTH123
-            streams = nothing, self._output, self._output
+        self._output = Log()
+        with open(os.devnull) as nothing:  # noqa: PTH123
+            streams = nothing, self._output.file, self._output.file
             arguments = ["lend", f"--port={port}", *flags]
             self.process = fork.start(arguments, NO_REAL_CARDS | (env or {}), streams)
         eventually(lambda: "Listening on " in self.printed and self.printed.endswith("\n"))
@@ -21,7 +20,7 @@ class Lending:
 
     @property
     def printed(self):
-        return Path(self._output.name).read_text()
+        return self._output.read()
 
     def __enter__(self):
         return self

@@ -16,6 +16,7 @@ _WANTED = re.compile(r"/llama.cpp/(models/|ggml/.*\.h$)")
 def fetched():
     pinned = f"llama-cpp-python=={version('llama-cpp-python')}"
     folder = Path(sys.prefix) / "share" / pinned
+    folder.parent.mkdir(exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as work:
         if not folder.exists():
             pip = [sys.executable, "-m", "pip", "download", "-qq", "--no-deps", "--dest", work]

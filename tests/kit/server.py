@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import socket
 import subprocess
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import httpx2
 import openai
 import psutil
+import pytest
 from openai.types import Completion, CreateEmbeddingResponse, ErrorObject
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
@@ -22,10 +22,12 @@ from pydantic import TypeAdapter
 
 from cortexlite.local_http import PLAIN_HTTP
 from tests.kit import fork
+from tests.kit.fork import WINDOWS
 
 ROOT = Path(__file__).parents[2]
 CHAT, EMBEDDER, RERANKER = "smollm2-135m", "all-minilm", "ms-marco-minilm"
 REFERENCE = json.loads((ROOT / "tests/reference.json").read_text("utf-8"))
+KILLED = "status 15" if WINDOWS else "signal 9"  # how a process that psutil kills has ended
 
 _BODIES = {
     "chat/completions": TypeAdapter(ChatCompletion),
@@ -39,15 +41,22 @@ _EVENTS = {
 }
 
 
+def posix_only(reason):
+    return pytest.mark.skipif(WINDOWS, reason=reason)
+
+
 def cortexlite(*arguments, env=None, stdin="", **options):
     """Run a command to its end."""
     with ExitStack() as stack:
         streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
-        os.pwrite(streams[0].fileno(), stdin.encode(), 0)
+        streams[0].write(stdin.encode() if isinstance(stdin, str) else stdin)
+        streams[0].seek(0)
         process = fork.start(arguments, env or {}, streams, **options)
         stack.callback(process.kill)
         status = process.wait(300)
-        out, errors = (os.pread(stream.fileno(), 2**24, 0).decode() for stream in streams[1:])
+        for stream in streams:
+            stream.seek(0)
+        out, errors = (stream.read().decode() for stream in streams[1:])
     return subprocess.CompletedProcess(arguments, status, out, errors)
 
 
@@ -61,6 +70,7 @@ def failure_line(result):
 
 def disk_fills_at(size):
     """Options for a child process whose writes fail past this many bytes of any file."""
+    resource = pytest.importorskip("resource", reason="Windows cannot limit a file's size")
     return {"preexec_fn": partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))}
 
 
@@ -74,9 +84,9 @@ def with_prices(prices, names):
     return {"preexec_fn": partial(fork.fix_prices, prices, names)}
 
 
-def held_in(function, fifo):
-    """Options for a server in which each call of `function` waits until `fifo` is closed."""
-    return {"preexec_fn": partial(fork.hold_in, function, fifo)}
+def held_in(function, gate):
+    """Options for a server in which `function` makes the file `gate`, and waits until it goes."""
+    return {"preexec_fn": partial(fork.hold_in, function, gate)}
 
 
 def with_a_bug_in(function):
@@ -97,6 +107,16 @@ def gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def children(pid, recursive=False):
+    """Without the programs that Windows starts for a console."""
+    found = []
+    for child in psutil.Process(pid).children(recursive):
+        with suppress(psutil.Error):  # it has just ended
+            if not (WINDOWS and "conhost.exe" in child.cmdline()[0]):
+                found.append(child)
+    return found
 
 
 def user(text):
@@ -122,15 +142,31 @@ def error_of(reply, status=400):
     return ErrorObject.model_validate(error, strict=True)
 
 
+class Log:
+    """A file that a process writes, and that a test reads meanwhile."""
+
+    def __init__(self):
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._path = Path(self._folder.name, "log")
+        self.file = self._path.open("wb")
+
+    def read(self):
+        return self._path.read_text("utf-8")
+
+    def close(self):
+        self.file.close()
+        self._folder.cleanup()
+
+
 class Running:
     def __init__(self, *arguments, env=None, key=None, **options):
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self._log = Log()
         (its_stdin, self.stdin), (self.stdout, its_stdout) = _pipe(), _pipe()
         with its_stdin, its_stdout:
             self.process = fork.start(
                 ["serve", "--sidecar", "--port=0", *arguments],
                 {"CORTEXLITE_API_KEY": key or ""} | (env or {}),
-                (its_stdin, its_stdout, self._log),
+                (its_stdin, its_stdout, self._log.file),
                 **options,
             )
         self.greeting = json.loads(self.stdout.readline() or "null")
@@ -164,7 +200,7 @@ class Running:
 
     @property
     def log(self):
-        return Path(self._log.name).read_text("utf-8")
+        return self._log.read()
 
     def post(self, path, /, **body):
         return self.http.post(f"/v1/{path}", json=body)
@@ -224,7 +260,12 @@ class Running:
         return self.http.get(f"/v1/models/{model}").raise_for_status().json()
 
     def worker(self, model):
-        return psutil.Process(self.card(model)["worker"]["pid"])
+        """In a Windows venv, the process that the server starts is the worker's launcher."""
+        started = psutil.Process(self.card(model)["worker"]["pid"])
+        return (children(started.pid) or [started])[0] if WINDOWS else started
+
+    def workers(self):
+        return children(self.process.pid)
 
     def metric(self, name, model):
         return sum(

@@ -9,7 +9,9 @@ import sys
 from contextlib import closing
 from itertools import count
 
-from tests.kit.server import ROOT
+from tests.kit.server import ROOT, posix_only
+
+pytestmark = posix_only("each step runs in a fork")
 
 
 def survives_every_kill(env, scenario):

@@ -8,8 +8,17 @@ import pytest
 
 from tests.kit import tiny
 from tests.kit.checkpoints import checkpoint
+from tests.kit.fork import WINDOWS
 from tests.kit.images import parts, plain
-from tests.kit.server import Running, cortexlite, error_of, eventually, failure_line, user
+from tests.kit.server import (
+    Running,
+    cortexlite,
+    error_of,
+    eventually,
+    failure_line,
+    posix_only,
+    user,
+)
 
 SOURCE = "source = 'good.gguf'\n"
 # By name: the entry, and what must be said of it.
@@ -62,12 +71,14 @@ BAD_FILES = {
     "diffusion": "diffusion",
     "lacks-a-part": "other parts are missing",
     "has-a-cut-part": "cut short",
-    "dangling": "which is gone",
-    "circular": "which is gone",
     "qwen": "Qwen2ForCausalLM",
     "cut-checkpoint": "cannot be read",
     "odd-checkpoint": "not as transformers writes them",
 }
+BAD_LINKS = (
+    {} if WINDOWS else {"dangling": "gone", "circular": "circular.gguf"}
+)  # few may link there
+BAD_FILES |= dict.fromkeys(BAD_LINKS, "which is gone")
 SAID = {name: said for name, (_, said) in (BAD_ENTRIES | LACKING).items()} | BAD_FILES
 SAID |= {"caf?": "not UTF-8", "mmproj-odd-header.gguf": "not a GGUF file"}
 SERVED = {"good", "last", "odd-header", *LACKING}
@@ -76,7 +87,7 @@ SERVED = {"good", "last", "odd-header", *LACKING}
 def fill(folder, whole):
     data = whole.read_bytes()
     files = {"html": b"<html>", "nothing": b"", "cut": data[:-99], "mmproj-odd-header": b"junk"}
-    files |= {"newer": b"GGUF\x09" + data[5:], os.fsdecode(b"caf\xe9"): data}
+    files |= {"newer": b"GGUF\x09" + data[5:], "caf\udce9": data}
     for name, content in files.items():
         (folder / f"{name}.gguf").write_bytes(content)
     tiny.scripted(folder / "odd-header.gguf", ["Hi"], metadata={"general.file_type": [1, 2]})
@@ -85,8 +96,8 @@ def fill(folder, whole):
         tiny.random_model(folder / f"{name}.gguf", split=8)
     (folder / "lacks-a-part-00002-of-00003.gguf").unlink()
     os.truncate(folder / "has-a-cut-part-00002-of-00003.gguf", 999)
-    (folder / "dangling.gguf").symlink_to("gone")
-    (folder / "circular.gguf").symlink_to("circular.gguf")
+    for name, target in BAD_LINKS.items():
+        (folder / f"{name}.gguf").symlink_to(target)
     checkpoint(folder / "qwen", architectures=["Qwen2ForCausalLM"])
     checkpoint(folder / "odd-checkpoint", architectures=7)
     os.truncate(checkpoint(folder / "cut-checkpoint") / "model.safetensors", 999)
@@ -201,6 +212,7 @@ def test_a_folder_starts_without_the_files_that_llama_cpp_refuses(llama, tmp_pat
         assert problems().keys() == {"junk", "aborts"}
 
 
+@posix_only("Windows deletes no loaded file")
 def test_deleting_the_files_that_flags_name_costs_only_those(llama, tmp_path):
     tiny.adapter(adapter := tmp_path / "a.gguf")
     draft = shutil.copy(llama, tmp_path / "small.gguf")

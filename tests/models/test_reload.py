@@ -46,7 +46,7 @@ def test_a_file_that_stays_empty_is_then_taken_as_empty(edited, monkeypatch):
 @pytest.mark.parametrize("mistake", ["contxt = 1", "context = “1”", "template = 'gone.jinja'"])
 def test_a_broken_entry_keeps_its_last_settings_while_other_edits_apply(edited, mistake):
     path, library = edited
-    path.write_text(f"{A.replace('one', 'two')}{mistake}\n{B}")
+    path.write_text(f"{A.replace('one', 'two')}{mistake}\n{B}", "utf-8")
     assert (reloaded(library)["a"].system, "b" in library.catalog) == ("one", True)
     library.reload()
     assert "last good settings" in library.problem

@@ -5,13 +5,12 @@ import socket
 from contextlib import ExitStack, suppress
 
 import numpy as np
-import psutil
 
 from tests.kit import shapes
 from tests.kit.cards import NO_REAL_CARDS, Cards
 from tests.kit.lending import Lending
 from tests.kit.scores import REAL_TOLERANCE, real_scores
-from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line, gone
+from tests.kit.server import CHAT, Running, children, cortexlite, eventually, failure_line, gone
 
 
 def test_two_lenders_run_real_weights_and_a_second_model_as_a_local_run_does(server, llama, cards):
@@ -38,7 +37,7 @@ def test_a_lender_that_dies_fails_its_requests_clearly_and_the_model_returns_wit
         server = stack.enter_context(Running(llama, f"--rpc={lender.address}", env=NO_REAL_CARDS))
         before = server.complete("llama", "Hello", temperature=0)
         for _ in range(3):  # more often than a model may crash before it has to wait
-            workers = psutil.Process(lender.process.pid).children()
+            workers = children(lender.process.pid)
             with server.http.stream(
                 "POST", "/v1/completions", json=endless | {"stream": True}
             ) as reply:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.kit import shapes
 from tests.kit.cards import MIB, NO_REAL_CARDS
-from tests.kit.server import Running, cortexlite, failure_line
+from tests.kit.server import Running, cortexlite, failure_line, posix_only
 
 PROMPT = Random(0).choices(range(256), k=4000)
 
@@ -180,6 +180,7 @@ def test_what_cannot_be_is_refused_by_name(llama, cards, flag, mib, said):
     assert said in failure_line(cortexlite("serve", llama, "--port=0", flag, env=cards(*mib).env))
 
 
+@posix_only("its stand-ins for NVIDIA's programs are shell scripts")
 def test_a_card_that_the_build_cannot_use_is_named_with_the_fix(llama, tmp_path):
     for name, script in (("nvidia-smi", "echo NVIDIA GeForce RTX 4060"), ("nvcc", "")):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")

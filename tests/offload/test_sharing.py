@@ -1,7 +1,6 @@
 """Several models on one card, and a card that has less memory than it seemed to."""
 
 import json
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -87,17 +86,19 @@ def test_named_models_shorten_their_contexts_to_share_a_card(folder, cards):
 
 def test_a_load_whose_memory_another_program_takes_is_planned_again(folder, cards, tmp_path):
     card = cards(4096, instant=True)
-    os.mkfifo(gate := tmp_path / "gate")
+    gate = tmp_path / "gate"
     held = held_in("cortexlite.pool.pool.cache_memory", gate)  # after the plan, before the load
     with (
         Running("--models-dir", folder, env=card.env, **held) as server,
         ThreadPoolExecutor() as pool,
     ):
         started = pool.submit(server.ask, "models/start", model="a")
-        with gate.open("w"):
-            card.occupy(0, 3500)
+        eventually(gate.exists)
+        card.occupy(0, 3500)
+        gate.unlink()
         eventually(lambda: "a ran out of memory on CARD0, so it is planned again" in server.log)
-        gate.write_text("")
+        eventually(gate.exists)
+        gate.unlink()
         assert "A larger plan ran out of memory" in started.result()["message"]
         assert server.ask("completions", model="a", **SHORT)
 

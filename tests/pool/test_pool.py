@@ -3,7 +3,6 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from cortexlite.models.model import Model
@@ -18,7 +17,7 @@ def test_a_model_loads_once_on_demand_and_unloads_when_idle(tiny_folder):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda _: server.ask("completions", model="llama", prompt="a"), range(8)))
         assert server.log.count("Loaded llama on CPU") == 1
-        eventually(lambda: not psutil.Process(server.process.pid).children())
+        eventually(lambda: not server.workers())
         assert server.loaded() == set()
         assert server.complete("llama", "a")
 

@@ -1,11 +1,14 @@
 import json
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from tests.kit.fork import WINDOWS
 from tests.kit.server import (
+    KILLED,
     Running,
     cortexlite,
     disk_fills_at,
@@ -41,9 +44,9 @@ def test_a_killed_worker_fails_its_own_requests_and_is_replaced(tiny_folder):
         eventually(lambda: server.card("llama")["worker"]["requests"] == 3)
         server.worker("llama").kill()
         for stream in streams:
-            with pytest.raises(openai.APIError, match="ended with signal 9"):
+            with pytest.raises(openai.APIError, match=f"ended with {KILLED}"):
                 list(stream)
-        with pytest.raises(openai.InternalServerError, match="ended with signal 9"):
+        with pytest.raises(openai.InternalServerError, match=f"ended with {KILLED}"):
             blocking.result()
         assert other.result()["usage"]["completion_tokens"] == 2000
         assert server.complete("llama", "a")
@@ -78,7 +81,8 @@ def test_stopping_drains_running_requests(llama, how):
     with Running(llama, "--threads=1") as server:
         stream, worker = long_chat(server, n=2, stream=True, max_tokens=900), server.worker("llama")
         worker.suspend()
-        worker.terminate()  # as a signal to the whole process group would
+        if not WINDOWS:  # there a worker has a console of its own
+            worker.terminate()  # as a signal to the whole process group would
         if how == "SIGTERM":
             server.process.terminate()
         else:
@@ -116,7 +120,9 @@ def test_no_worker_outlives_a_killed_server(llama):
 
 
 def test_a_port_in_use_is_one_line(lab):
-    assert "Address already in use" in failure_line(cortexlite("serve", "--port", lab.address[1]))
+    with socket.socket() as second, pytest.raises(OSError) as in_use:
+        second.bind(lab.address)
+    assert in_use.value.strerror in failure_line(cortexlite("serve", "--port", lab.address[1]))
 
 
 def test_a_full_disk_fails_the_new_response_and_keeps_the_old(llama, tmp_path):

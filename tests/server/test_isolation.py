@@ -4,7 +4,6 @@ Nothing here is timed: the slow thing is held still, or is still running when th
 """
 
 import hashlib
-import os
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,17 @@ from filelock import FileLock
 
 from cortexlite.ipc import limits
 from tests.kit import tiny
-from tests.kit.server import CHAT, Running, begin, eventually, gone, held_in, user, with_limits
+from tests.kit.server import (
+    CHAT,
+    Running,
+    begin,
+    eventually,
+    gone,
+    held_in,
+    posix_only,
+    user,
+    with_limits,
+)
 
 LONG = {"model": "llama", "prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 
@@ -32,14 +41,17 @@ def memory(server):
 
 def test_health_answers_while_a_large_reply_is_built(llama, tmp_path):
     body = LONG | {"n": 16, "max_tokens": 60, "logprobs": True, "top_logprobs": 20}
-    os.mkfifo(gate := tmp_path / "gate")
+    gate = tmp_path / "gate"
     held = held_in("cortexlite.protocols.openai.chat.ChatReply.body", gate)
     with Running(llama, **held) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.post, "chat/completions", messages=user("a"), **body)
-        with gate.open("wb"):  # it opens once the server has begun the reply, and holds it there
+        eventually(gate.exists, 120)  # the server has begun the reply, and is held there
+        try:
             assert server.http.get("/health", timeout=20).is_success
             assert server.complete("llama", "a")
             assert not reply.done()
+        finally:
+            gate.unlink()
         last = reply.result().json()["choices"][15]["logprobs"]["content"][-1]
     assert len(last["top_logprobs"]) == 20
 
@@ -123,7 +135,7 @@ def test_an_eviction_is_undone_when_its_request_leaves(tiny_folder):
             worker = server.worker("llama")
             with begin(server, "/v1/completions", {"model": "mamba", "prompt": "a"}):
                 eventually(lambda: server.card("llama")["worker"]["unloads_in"] == 0)
-            eventually(lambda: len(psutil.Process(server.process.pid).children()) == 1)
+            eventually(lambda: len(server.workers()) == 1)
         assert server.complete("llama", "b")
         assert server.worker("llama") == worker
 
@@ -163,6 +175,7 @@ def test_references_are_limited_before_they_are_expanded(lab, says):
     assert memory(lab) - before < 30 * 10**6
 
 
+@posix_only("Windows lets nobody change a loaded file")
 @pytest.mark.parametrize("how", ["deleted", "renamed over", "overwritten"])
 def test_a_loaded_model_follows_its_file(lab, says, tiny_folder, tmp_path, how):
     path = tiny_folder / f"{says('old')}.gguf"

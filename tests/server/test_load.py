@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cortexlite.ipc import limits
-from tests.kit.server import CHAT, ROOT, Running, error_of, eventually, with_limits
+from tests.kit.server import CHAT, ROOT, Running, error_of, eventually, posix_only, with_limits
 
 ENDLESS = {"model": "llama", "prompt": "a", "n": 64, "max_tokens": 4000, "ignore_eos": True}
 
@@ -99,6 +99,7 @@ def test_a_body_that_stops_arriving_is_a_408_and_closes_its_connection(llama):
     assert (error["type"], "took more than 0.2 s" in error["message"]) == ("timeout_error", True)
 
 
+@posix_only("the soak counts file descriptors")
 def test_a_short_soak_leaves_memory_files_and_the_idle_cpu_flat(llama, starters):
     command = [sys.executable, "-m", "scripts.soak", llama, "--requests=600"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=ROOT)

@@ -2,23 +2,23 @@
 
 import os
 import sys
-from collections import defaultdict
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.kit import tiny
+from tests.kit.fork import WINDOWS
 from tests.kit.server import Running, cortexlite, eventually, failure_line, gone, user
 
 # Each process notes its imports, its children, its garbage collections and its templates.
 WATCH = """
 import gc, os, sys
 
-log = os.open(os.environ["SEEN"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+log = os.open(os.path.join(os.environ["SEEN"], f"{os.getpid()}.seen"), os.O_WRONLY | os.O_CREAT)
 
 def note(what):
-    os.write(log, f"{os.getpid()} {what}\\n".encode())
+    os.write(log, f"{what}\\n".encode())
 
 def watch(event, arguments):
     if event == "import":
@@ -37,20 +37,18 @@ NOT_FOR_A_CHAT = {"filelock", "gguf", "httpx2", "llguidance", "PIL", "rich", "ti
 def watched(folder):
     (folder / "sitecustomize.py").write_text(WATCH)
     paths = os.pathsep.join([str(folder), *sys.path])
-    return {"PYTHONPATH": paths, "SEEN": str(folder / "seen")}
+    return {"PYTHONPATH": paths, "SEEN": str(folder)}
 
 
 def seen(folder):
-    """Each process's notes by its id, in the order in which they started."""
-    notes = defaultdict(list)
-    for line in (folder / "seen").read_text().splitlines():
-        pid, _, what = line.partition(" ")
-        notes[int(pid)].append(what)
-    return notes
+    """Each process's notes, by its id."""
+    return {int(file.stem): file.read_text().splitlines() for file in folder.glob("*.seen")}
 
 
 def works_in_background(process):
     """Such a thread has a lower priority, and ends with its work."""
+    if WINDOWS:  # where it has the same priority
+        return process.cpu_percent(0.3) > 0
     with suppress(psutil.NoSuchProcess):
         return any(psutil.Process(t.id).nice() > process.nice() for t in process.threads())
     return True
@@ -61,11 +59,12 @@ def first_reply(tmp_path_factory):
     """The notes of the server and of its one worker, up to the end of a first chat."""
     folder = tmp_path_factory.mktemp("start")
     with Running(tiny.random_model(folder / "tiny.gguf"), env=watched(folder)) as running:
-        (child,) = psutil.Process(running.process.pid).children()
+        child = running.worker("tiny")
         eventually(lambda: "template" in seen(folder)[child.pid] and not works_in_background(child))
         running.ask("chat/completions", model="tiny", messages=user("Hello"), max_tokens=1)
-        server, worker = seen(folder).values()
-    return server, worker
+        notes = seen(folder)
+    assert notes.keys() == {running.process.pid, child.pid}
+    return notes[running.process.pid], notes[child.pid]
 
 
 def test_the_worker_is_started_before_the_command_line_is_imported(first_reply):
@@ -94,11 +93,10 @@ def test_the_first_chat_uses_the_template_that_the_load_compiled(first_reply):
 
 def test_a_server_with_no_model_to_load_keeps_no_worker():
     with Running() as server:
-        assert not psutil.Process(server.process.pid).children()
+        assert not server.workers()
 
 
 def test_a_mistake_in_the_arguments_leaves_no_worker_and_no_warning(tmp_path):
     result = cortexlite("serve", "--memory=lots", env=watched(tmp_path) | {"PYTHONDEVMODE": "1"})
     assert result.stderr.splitlines() == [failure_line(result)]
-    _, worker = seen(tmp_path)
-    assert gone(worker)
+    assert [gone(pid) for pid in seen(tmp_path)] == [True, True]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.gguf.header import read_header
 from cortexlite.models.install.pull import convert
 from cortexlite.models.reference import HubReference
-from tests.kit.fork import COMMAND
+from tests.kit.fork import COMMAND, WINDOWS
 from tests.kit.server import Running, cortexlite, disk_fills_at, failure_line
 
 LLAMA, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
@@ -24,7 +25,10 @@ def checkpoint(starters, tmp_path):
         source, folder = Path(hf_hub_download(repo, "config.json")).parent, tmp_path / "mine"
         for path in [*source.rglob("*.json"), source / "model.safetensors"]:
             (link := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
-            link.symlink_to(path)
+            if WINDOWS:  # where few accounts may make links
+                shutil.copy(path, link)
+            else:
+                link.symlink_to(path)
         changed = json.loads((source / file).read_bytes()) | changes
         (folder / file).unlink()
         (folder / file).write_text(json.dumps(changed))

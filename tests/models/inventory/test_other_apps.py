@@ -11,7 +11,11 @@ from tests.kit.server import Running, cortexlite, failure_line, user
 
 @pytest.fixture
 def env(hub, tmp_path):
-    return hub.env | {"HOME": str(tmp_path), "CORTEXLITE_OTHER_APPS": ""}
+    return hub.env | {
+        "HOME": str(tmp_path),
+        "USERPROFILE": str(tmp_path),
+        "CORTEXLITE_OTHER_APPS": "",
+    }
 
 
 def add_to_ollama(home, name, **contents):

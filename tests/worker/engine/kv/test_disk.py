@@ -10,6 +10,7 @@ import pytest
 from cortexlite.worker.engine.kv import disk
 from cortexlite.worker.engine.kv.checkpoints import Checkpoint, SavedPrefix
 from cortexlite.worker.engine.kv.disk import CacheFolder
+from tests.kit.fork import WINDOWS
 from tests.kit.server import CHAT, Running, cortexlite, eventually, failure_line
 
 
@@ -22,7 +23,8 @@ def test_files_are_private_and_belong_to_their_settings(tmp_path):
     folder = tmp_path / "cache"
     (first := CacheFolder(folder, 10**6, "ours")).write(entry(1))
     first.wait()
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, *folder.iterdir())] == [0o700, 0o600]
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())]
+    assert modes == [0o700, 0o600] or WINDOWS  # which has no modes
     assert CacheFolder(folder, 10**6, "other").entries() == []
     later = CacheFolder(folder, 10**6, "ours")
     read = later.read(*later.entries())
@@ -89,7 +91,10 @@ def test_a_deleted_folder_is_made_again_and_a_failed_write_is_logged(llama, tmp_
         shutil.rmtree(cache)
         cache.write_text("in the way")
         leave(server, 2)
-        eventually(lambda: f"llama: A prompt was not saved in {cache}: File exists." in server.log)
+        with pytest.raises(FileExistsError) as refusal:
+            cache.mkdir()
+        warning = f"llama: A prompt was not saved in {cache}: {refusal.value.strerror}."
+        eventually(lambda: warning in server.log)
 
 
 def test_a_folder_that_cannot_be_made_is_named(llama):

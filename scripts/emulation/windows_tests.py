@@ -1,0 +1,29 @@
+"""A plugin for pytest under Wine. It leaves out the tests that cannot run there."""
+
+import pytest
+
+# These need a package or a program that the Python under Wine is not given.
+_NOT_COLLECTED = (
+    "tests/project",
+    "tests/server/page",
+    "tests/clients/test_agents_sdk.py",
+    "tests/clients/test_langchain.py",
+    "tests/clients/test_lm_eval.py",
+    "tests/clients/test_router.py",
+)
+# By the name of the test.
+_SKIPPED = {
+    "test_the_node_example_answers_and_exits": "there is no Node for Windows here",
+}
+
+
+def pytest_ignore_collect(collection_path, config):
+    if any(collection_path == config.rootpath / name for name in _NOT_COLLECTED):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := _SKIPPED.get(item.originalname):
+            item.add_marker(pytest.mark.skip(reason=f"Under Wine, {reason}"))
