@@ -52,18 +52,12 @@ struct Activations {
 template <bool WANTED, class T, int COUNT>
 using ArrayIf = std::conditional_t<WANTED, std::array<T, COUNT>, std::monostate>;
 
-INLINE Ints broadcast(const void* values, int step) {
-  int32_t lane;
-  std::memcpy(&lane, static_cast<const char*>(values) + 4 * step, 4);
-  return lane;
-}
-
-// Weights are unsigned bytes, and activations are signed bytes. A weight stands for its byte less
-// the type's zero, so a part's sum starts from minus that zero times the activations' sum.
+// Activations are signed bytes. A weight stands for its byte less the type's zero, so if the type
+// is CENTRED on such a zero, a part's sum starts from minus that zero times the activations' sum.
 //
-// Without VNNI a part is summed in 16 bits, as two words. That may wrap around on the way, but it
-// ends on the true value, which `Quantised` makes sure fits.
-template <int SIZE_, int PARTS_, bool IN_WORDS_>
+// A part may be summed IN_WORDS, as two sums of 16 bits. Those may wrap around on the way, but they
+// end on the true value, which `Quantised` makes sure fits.
+template <int SIZE_, int PARTS_, bool IN_WORDS_, bool CENTRED>
 struct ByteSteps {
   static constexpr int SIZE = SIZE_, PARTS = PARTS_, STEPS = SIZE / PARTS / 4;
   static constexpr bool IN_WORDS = IN_WORDS_;
@@ -76,10 +70,14 @@ struct ByteSteps {
     int32_t start[PARTS];
   };
 
-  INLINE static Dot start(const Column& x, int part) { return x.start[part]; }
-  INLINE static Ints step(const Column& x, int index) { return broadcast(x.q, index); }
-  INLINE static Dot add(Dot dot, Ints w, Ints x) {
+  INLINE static int32_t start(const Column& x, int part) { return CENTRED ? x.start[part] : 0; }
+  INLINE static Four step(const Column& x, int part, int step) {
+    return four_bytes(x.q + 4 * STEPS * part, step);
+  }
+  INLINE static Dot add(Dot dot, Ints w, Four x) {
+#ifdef KERNELS_X86
     if constexpr (IN_WORDS) return add_words(dot, dot_byte_pairs(w, x));
+#endif
     return add_dot_bytes(dot, w, x);
   }
 };
@@ -87,7 +85,7 @@ struct ByteSteps {
 // Thirty-two weights, which stand for `scale * q`, and perhaps `+ offset`. FULL ones use all eight
 // bits, and their sum is too large for a word.
 template <bool OFFSETS = false, bool FULL = false>
-struct Bytes : ByteSteps<32, 1, !VNNI && !FULL> {
+struct Bytes : ByteSteps<32, 1, SUMS_IN_WORDS && !FULL, !(FULL && SIGNED_WEIGHTS)> {
   using Arithmetic = Bytes;
   static constexpr bool HAS_OFFSETS = OFFSETS, WEIGHS_WORDS = false;
   struct Tile {
@@ -99,18 +97,20 @@ struct Bytes : ByteSteps<32, 1, !VNNI && !FULL> {
     [[no_unique_address]] ArrayIf<OFFSETS, float, 1> sum;
   };
   INLINE static Floats fold(Floats sum, Ints dot, const Tile& w, const Column& x) {
-    return fma(to_floats(Bytes::IN_WORDS ? dot_words(dot, 0x00010001) : dot), w.scale * x.scale,
-               sum);
+#ifdef KERNELS_X86
+    if constexpr (Bytes::IN_WORDS) dot = dot_words(dot, 0x00010001);
+#endif
+    return fma(to_floats(dot), w.scale * x.scale, sum);
   }
 };
 
 // The K types: 256 weights, which stand for `scale * factor * q + offset`, where each part has its
-// own small integer factor and perhaps an offset. A part's sum fits a word, so one instruction
-// weighs it and adds it to the total.
+// own small integer factor and perhaps an offset. One instruction weighs a part's sum and adds it
+// to the total.
 template <int PARTS, bool OFFSETS = false, bool CENTRED = true>
-struct FactoredBytes : ByteSteps<256, PARTS, !VNNI> {
+struct FactoredBytes : ByteSteps<256, PARTS, SUMS_IN_WORDS, CENTRED> {
   using Arithmetic = FactoredBytes;
-  static constexpr bool HAS_OFFSETS = OFFSETS, WEIGHS_WORDS = true;
+  static constexpr bool HAS_OFFSETS = OFFSETS, WEIGHS_WORDS = WORD_FACTORS;
   struct Tile {
     Ints q[64], factor[PARTS];
     Floats scale;
@@ -120,12 +120,9 @@ struct FactoredBytes : ByteSteps<256, PARTS, !VNNI> {
     [[no_unique_address]] ArrayIf<OFFSETS, float, PARTS> sum;
   };
 
-  INLINE static Ints start(const Column& x, int part) { return CENTRED ? x.start[part] : 0; }
-  INLINE static Ints as_factor(Ints value) {
-    return VNNI ? value & 0xffff : join_words(value, value);
-  }
+  INLINE static Ints as_factor(Ints value) { return factor_of(value); }
   INLINE static Ints weigh(Ints total, Ints dot, const Tile& w, int part) {
-    return add_dot_words(total, dot, w.factor[part]);
+    return add_weighed(total, dot, w.factor[part]);
   }
   INLINE static Floats fold(Floats sum, Ints total, const Tile& w, const Column& x) {
     return fma(to_floats(total), w.scale * x.scale, sum);
@@ -133,7 +130,7 @@ struct FactoredBytes : ByteSteps<256, PARTS, !VNNI> {
 };
 
 // The same with VNNI, for weights that use all eight bits. Their sums are weighed as floats.
-struct FactoredFullBytes : ByteSteps<256, 8, false> {
+struct FactoredFullBytes : ByteSteps<256, 8, false, true> {
   using Arithmetic = FactoredFullBytes;
   using Total = Floats;
   static constexpr bool HAS_OFFSETS = false, WEIGHS_WORDS = false;
@@ -156,7 +153,7 @@ struct FactoredFullBytes : ByteSteps<256, 8, false> {
 // That happens only where many are near the peak, which is where they have precision to spare.
 template <class A, int ZERO, int LARGEST = ZERO>
 struct Quantised : A {
-  // How many activations go into one word: half of a part, or with VNNI all of it.
+  // How many activations go into one word: half of a part, or all of it.
   static constexpr int TERMS = A::IN_WORDS ? 2 * A::STEPS : A::WEIGHS_WORDS ? 4 * A::STEPS : 0;
   static constexpr int TOP_BYTE = std::min(ZERO + LARGEST, 255);
 
@@ -169,7 +166,8 @@ struct Quantised : A {
     if constexpr (TERMS * LARGEST * 127 > INT16_MAX) {
       limit(largest_word(x), INT16_MAX / LARGEST - TERMS / 2);  // less what rounding may add
     }
-    if constexpr (!VNNI && 2 * TOP_BYTE * 127 > INT16_MAX) {  // `dot_byte_pairs` would saturate
+    if constexpr (SUMS_IN_WORDS &&
+                  2 * TOP_BYTE * 127 > INT16_MAX) {  // `dot_byte_pairs` would saturate
       limit(record.largest_pair(), INT16_MAX / TOP_BYTE - 1);
     }
     int16_t words[A::SIZE];
@@ -199,42 +197,6 @@ struct Quantised : A {
   }
 };
 
-// Weights and activations are 16-bit integers, and no weight is larger than PEAK. Activations are
-// scaled by the sum of their magnitudes, as finely as a 32-bit dot product allows.
-struct Words {
-  static constexpr int PEAK = 1 << 14;
-  static constexpr int SIZE = 32, PARTS = 1, STEPS = SIZE / 2;
-  static constexpr bool HAS_OFFSETS = false;
-  using Arithmetic = Words;
-  using Dot = Ints;
-  using Total = Ints;
-
-  struct Tile {
-    Ints q[STEPS];  // of each four weights, the even two and then the odd two
-    Floats scale;
-  };
-  struct Column {
-    int16_t q[SIZE];
-    float scale;
-  };
-
-  INLINE static void quantise(const float* x, Column& out) {
-    constexpr float MASS = INT32_MAX / PEAK - SIZE;  // less what rounding may add
-    Activations<SIZE> record(x);
-    out.scale = std::max(record.mass * (1 / MASS), record.peak * (1.0f / INT16_MAX));
-    record.round_to(out.q, out.scale);
-    UNROLL
-    for (int i = 0; i < SIZE; i += 2 * LANES) swap_middle_words(out.q + i);
-  }
-
-  INLINE static Dot start(const Column&, int) { return 0; }
-  INLINE static Ints step(const Column& x, int index) { return broadcast(x.q, index); }
-  INLINE static Dot add(Dot dot, Ints w, Ints x) { return add_dot_words(dot, w, x); }
-  INLINE static Floats fold(Floats sum, Dot dot, const Tile& w, const Column& x) {
-    return fma(to_floats(dot), w.scale * x.scale, sum);
-  }
-};
-
 struct Singles {
   static constexpr int SIZE = 32, PARTS = 1, STEPS = SIZE;
   static constexpr bool HAS_OFFSETS = false;
@@ -251,8 +213,8 @@ struct Singles {
 
   INLINE static void quantise(const float* x, Column& out) { std::copy_n(x, SIZE, out.q); }
   INLINE static Dot start(const Column&, int) { return 0.0f; }
-  INLINE static Floats step(const Column& x, int index) { return x.q[index]; }
-  INLINE static Dot add(Dot dot, Floats w, Floats x) { return fma(w, x, dot); }
+  INLINE static One step(const Column& x, int, int step) { return one_float(x.q, step); }
+  INLINE static Dot add(Dot dot, Floats w, One x) { return fma(w, x, dot); }
   INLINE static Floats fold(Floats sum, Dot dot, const Tile&, const Column&) { return sum + dot; }
 };
 

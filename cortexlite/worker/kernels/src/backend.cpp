@@ -55,7 +55,7 @@ struct Run {
 
   static void compute(Tensor*, int index, int count, void* self) {
     Run& run = *static_cast<Run*>(self);
-    FlushDenormals flush;
+    [[maybe_unused]] FlushDenormals flush;
     for (uint32_t open; (open = run.gate.enter()) < run.stages.size(); run.gate.leave(open)) {
       const Stage& stage = run.stages[open];
       stage.step->run(stage.index, Thread(run.team, index, count, stage.number));
@@ -70,8 +70,12 @@ struct Wrapper : ggml::Backend {
   std::map<const void*, Positions> positions;  // by the address of the first layer's cache
   std::vector<Positions::Place> early;         // of cells that were restored before the first graph
   std::vector<Positions::Place> exported;
+  std::optional<ggml::Type> left_type;  // whose products llama.cpp computes faster
 
   explicit Wrapper(ggml::Backend* inner) : Backend(*inner), inner(inner) {}
+  bool takes_product(const Tensor& node) const {
+    return is_our_product(node) && node.src[0]->type != left_type;
+  }
 };
 
 // One graph, divided between our steps and llama.cpp.
@@ -94,7 +98,7 @@ class Plan {
     size_t count = 1;
     if (node.does_nothing()) {
       return count;
-    } else if (is_our_product(node)) {
+    } else if (backend_.takes_product(node)) {
       while (count < rest.size() && joins(node, *rest[count])) count++;
       add(plan_products(rest.first(count)), count);
     } else if (const KeyMap* keys = is_our_attention(node) ? keys_of(node) : nullptr) {
@@ -237,12 +241,14 @@ void order_graph(ggml::Backend*, ggml::Graph* graph, void*) {
 
 ggml::Backend* (*init_inner)(ggml::Device*, const char*);
 thread_local bool wrapping;
+thread_local std::optional<ggml::Type> left_type;
 thread_local Wrapper* newest;
 
 ggml::Backend* init_backend(ggml::Device* device, const char* params) {
   ggml::Backend* inner = init_inner(device, params);
   if (!inner || !wrapping) return inner;
   Wrapper* wrapper = newest = new Wrapper(inner);
+  wrapper->left_type = left_type;
   wrapper->graph_compute = compute_graph;
   wrapper->graph_optimize = order_graph;
   wrapper->free = [](ggml::Backend* backend) {
@@ -255,8 +261,9 @@ ggml::Backend* init_backend(ggml::Device* device, const char* params) {
 }  // namespace
 }  // namespace kernels
 
-// Whether the backends that this thread makes from ggml's CPU device get our kernels.
-EXPORT void wrap_backends(ggml::Device* cpu, bool on) {
+// Whether the backends that this thread makes from ggml's CPU device get our kernels. If `left` is
+// given, products with weights of that type stay with llama.cpp.
+EXPORT void wrap_backends(ggml::Device* cpu, bool on, const ggml::Type* left) {
   using namespace kernels;
   static std::once_flag once;
   std::call_once(once, [&] {
@@ -264,6 +271,7 @@ EXPORT void wrap_backends(ggml::Device* cpu, bool on) {
     leave_buffers_untouched(cpu);
   });
   wrapping = on;
+  left_type = left ? std::optional(*left) : std::nullopt;
 }
 
 // Called before any graph. It is given `ggml_get_type_traits`.

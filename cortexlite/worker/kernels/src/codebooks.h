@@ -58,8 +58,12 @@ struct Coded : Quantised<FactoredBytes<16>, Levels::LARGEST> {
         Ints codes = ENTRIES == 4 ? entries[i] : entries[2 * i] | entries[2 * i + 1] << 4;
         codes = codes | blocks.signs(i / 4, i % 4);
         int part = 8 * half + i / 2;
-        tile.q[32 * half + 2 * i] = look_up(Levels::VALUES.of, nibbles(codes, 0));
-        tile.q[32 * half + 2 * i + 1] = look_up(Levels::VALUES.of, nibbles(codes, 1));
+        std::array<Ints, 2> steps = {nibbles(codes, 0), nibbles(codes, 1)};
+#ifdef KERNELS_I8MM
+        steps = paired(steps[0], steps[1]);
+#endif
+        tile.q[32 * half + 2 * i] = look_up(Levels::VALUES.of, steps[0]);
+        tile.q[32 * half + 2 * i + 1] = look_up(Levels::VALUES.of, steps[1]);
         if (i % 2 == 0) continue;
         tile.factor[part] = Coded::as_factor(blocks.factor(i / 4, i % 4 / 2) << 1 | 1);
         ready(part);

@@ -7,7 +7,8 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
-#ifdef __GNUC__
+#if defined(__GNUC__) || defined(__clang__)  // clang-cl defines only the second
+#define GNU_SYNTAX
 #define INLINE inline __attribute__((always_inline))
 // A function that gets the registers to itself, with all that it calls inlined.
 #define KERNEL __attribute__((noinline, flatten))

@@ -1,6 +1,7 @@
 #include "formats.h"
 
 #include "codebooks.h"
+#include "halves.h"
 #include "panel.h"
 
 namespace kernels {

@@ -1,8 +1,6 @@
 // What a matrix product needs of a weight type, with the type itself left out.
 #pragma once
 
-#include <span>
-
 #include "ggml.h"
 #include "vector.h"
 

@@ -92,11 +92,12 @@ struct CacheQ8_0 {
 template <class Cache>
 KERNEL void convert_keys(const char* const* rows, int size, Strip* __restrict out,
                          RowsAhead& next) {
+  constexpr int FETCHES = ceil_div(Cache::STEP * LANES, 64);
   RowsAhead ahead = next;
   for (int v = 0; v < STRIP_VECTORS; v += 2) {
     for (int d = 0; d < size; d += Cache::STEP) {
       UNROLL
-      for (int i = 0; i < Cache::STEP * LANES / 64; i++) ahead.fetch();
+      for (int i = 0; i < FETCHES; i++) ahead.fetch();
       Cache::keys(rows + v * LANES, Cache::bytes(d), out + d, v);
     }
   }

@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "formats.h"
+#include "pairs.h"
+#include "rows_apart.h"
 #include "team.h"
 #include "weights.h"
 
@@ -27,7 +29,7 @@ using Chunk = typename W::Tile[PANEL_TILES][CHUNK<W>];
 using Sums = Floats[PANEL_TILES];
 
 // Fetches weights from inside the arithmetic, over so many calls and at most BYTES in each. It does
-// so in several streams, which a core reads a quarter faster than one.
+// so in up to MOST_STREAMS streams.
 template <int BYTES>
 class Ahead {
  public:
@@ -46,7 +48,7 @@ class Ahead {
   }
 
  private:
-  static constexpr int LINES = ceil_div(BYTES, CACHE_LINE), MOST_STREAMS = 8;
+  static constexpr int LINES = ceil_div(BYTES, CACHE_LINE);
   static constexpr int LINES_EACH = ceil_div(LINES, MOST_STREAMS);
   static constexpr int STREAMS = ceil_div(LINES, LINES_EACH);
   const char* at_;
@@ -80,13 +82,18 @@ KERNEL void quantise_column(Quantities all, int column, const float* x) {
   for (int start = 0; start < all.records; start += CHUNK<W>) {
     auto* out = columns.at(start, first) + (column - first);
     for (int i = 0; i < columns.depth(start); i++) {
-      W::quantise(x + (start + i) * W::SIZE, out[i * width]);
+      const float* record = x + (start + i) * W::SIZE;
+      if constexpr (IN_PAIRS<W>) {
+        quantise_in_pairs<W>(record, out + i * width, column - first, width);
+      } else {
+        W::quantise(record, out[i * width]);
+      }
     }
   }
 }
 
 template <class W>
-INLINE void unpack(Records records, typename W::Tile& tile, auto ready) {
+INLINE void unpack(auto records, typename W::Tile& tile, auto ready) {
   if constexpr (W::PARTS > 1) {
     W::unpack(records, tile, ready);
   } else {
@@ -103,8 +110,7 @@ struct Micro {
   const typename W::Column* x;
   typename W::Total (&totals)[N][T];
 
-  INLINE void multiply(int part, auto fetch) const {
-    typename W::Dot dots[N][T];
+  INLINE void add_steps(typename W::Dot (&dots)[N][T], int part, auto fetch) const {
     UNROLL
     for (int step = 0; step < W::STEPS; step++) {
       int index = part * W::STEPS + step;
@@ -114,14 +120,29 @@ struct Micro {
       for (int t = 0; t < T; t++) w[t] = tiles[t * STRIDE].q[index];
       UNROLL
       for (int c = 0; c < N; c++) {
-        auto value = W::step(x[c], index);
+        auto value = W::step(x[c], part, step);
         UNROLL
         for (int t = 0; t < T; t++) {
-          dots[c][t] = W::add(step ? dots[c][t] : W::start(x[c], part), w[t], value);
+          dots[c][t] =
+              W::add(step ? dots[c][t] : typename W::Dot(W::start(x[c], part)), w[t], value);
           pin(dots[c][t]);
         }
       }
     }
+  }
+
+  INLINE void multiply(int part, auto fetch) const {
+    typename W::Dot dots[N][T];
+    if constexpr (IN_PAIRS<W>) {
+      fetch();
+      multiply_pairs<W, STRIDE>(dots, tiles, x, part);
+    } else {
+      add_steps(dots, part, fetch);
+    }
+    add_part(dots, part);
+  }
+
+  INLINE void add_part(const typename W::Dot (&dots)[N][T], int part) const {
     UNROLL
     for (int i = 0; i < N * T; i++) {
       auto& total = totals[i / T][i % T];
@@ -146,7 +167,12 @@ struct Micro {
         UNROLL
         for (int i = 0; i < N * T; i++) {
           Floats& sum = sums[i / T][i % T];
-          sum = fma(tiles[i % T * STRIDE].offset[part], x[i / T].sum[part], sum);
+          Floats offset = tiles[i % T * STRIDE].offset[part];
+          if constexpr (W::PARTS > 1) {
+            sum = fma(offset, one_float(x[i / T].sum.data(), part), sum);
+          } else {
+            sum = fma(offset, x[i / T].sum[0], sum);
+          }
           pin(sum);
         }
       }
@@ -170,9 +196,14 @@ KERNEL void multiply_few(Records records, Columns<W> columns, float* const* resu
     typename W::Total totals[N][1];
     for (auto& total : totals) total[0] = 0;
     Micro<W, 1, N> micro{&tile, x, totals};
-    unpack<W>(records, tile, [&](int part) {
+    constexpr bool APART = N == 1 && BY_ROWS<W>;
+    unpack<W>(RecordsIn<APART>{records.first, records.stride}, tile, [&](int part) {
       ahead.fetch();
-      micro.multiply(part, [] {});
+      if constexpr (APART) {
+        micro.add_part({{dots_by_rows<W>(tile, *x, part)}}, part);
+      } else {
+        micro.multiply(part, [] {});
+      }
     });
     micro.fold(sums);
     records.first += W::BYTES;

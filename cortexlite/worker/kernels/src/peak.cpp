@@ -1,5 +1,5 @@
 // The most that one core can do, for the benchmark to measure each kernel against.
-#include "weights.h"
+#include "halves.h"
 
 using namespace kernels;
 
@@ -9,14 +9,17 @@ namespace {
 template <class W>
 KERNEL int64_t spin(int64_t rounds) {
   constexpr int CHAINS = REGISTERS * 3 / 4;
-  typename W::Dot dots[CHAINS], x = 1;
+  typename W::Dot dots[CHAINS], w = 1;
+  typename W::Column column{};
+  keep_in_memory(&column);
+  auto x = W::step(column, 0, 0);
   UNROLL
   for (int c = 0; c < CHAINS; c++) dots[c] = 0;
   for (int64_t round = 0; round < rounds; round++) {
     UNROLL
     for (int c = 0; c < CHAINS; c++) {
-      pin(x);
-      dots[c] = W::add(dots[c], x, x);
+      pin(w);
+      dots[c] = W::add(dots[c], w, x);
       pin(dots[c]);
     }
   }

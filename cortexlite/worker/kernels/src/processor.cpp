@@ -1,9 +1,44 @@
-// Which of our instruction sets this processor runs. Compiled for any x86-64.
+// Which of our instruction sets this processor runs. It is compiled for any x86-64, or any Arm.
 #include <cstdint>
 
 #include "compiler.h"
 
-#ifdef _MSC_VER
+#if defined(__aarch64__) && defined(__APPLE__)
+
+#include <sys/sysctl.h>
+
+static bool has(const char* feature) {
+  int32_t present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
+}
+
+EXPORT bool runs_dotprod() { return true; }  // as all of Apple's Macs do
+EXPORT bool runs_i8mm() { return has("hw.optional.arm.FEAT_I8MM"); }
+
+#elif defined(__aarch64__) && defined(_WIN32)
+
+#include <windows.h>
+
+// Older SDKs lack these: PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, and the same with I8MM.
+constexpr DWORD DOTPROD = 43, I8MM = 66;
+
+EXPORT bool runs_dotprod() { return IsProcessorFeaturePresent(DOTPROD); }
+EXPORT bool runs_i8mm() { return runs_dotprod() && IsProcessorFeaturePresent(I8MM); }
+
+#elif defined(__aarch64__)
+
+#include <sys/auxv.h>
+
+// Older C libraries lack these: HWCAP_ASIMDDP and HWCAP2_I8MM.
+constexpr unsigned long DOTPROD = 1 << 20, I8MM = 1 << 13;
+
+EXPORT bool runs_dotprod() { return getauxval(AT_HWCAP) & DOTPROD; }
+EXPORT bool runs_i8mm() { return runs_dotprod() && getauxval(AT_HWCAP2) & I8MM; }
+
+#else
+
+#ifndef GNU_SYNTAX
 #include <intrin.h>
 #else
 #include <cpuid.h>
@@ -15,7 +50,7 @@ struct Leaf {
   uint32_t a = 0, b = 0, c = 0, d = 0;
 };
 
-#ifdef _MSC_VER
+#ifndef GNU_SYNTAX
 Leaf cpuid(int leaf, int subleaf) {
   int r[4];
   __cpuidex(r, leaf, subleaf);
@@ -57,3 +92,5 @@ EXPORT bool runs_avx512bw() {
 }
 
 EXPORT bool runs_avx512() { return runs_avx512bw() && has(cpuid(7, 0).c, 11); }  // VNNI
+
+#endif

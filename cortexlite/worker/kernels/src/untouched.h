@@ -8,7 +8,6 @@
 #endif
 
 #include <algorithm>
-#include <utility>
 
 #include "ggml.h"
 
