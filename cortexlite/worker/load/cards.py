@@ -7,6 +7,7 @@ from cortexlite.ipc.devices import MOST_DEVICES, Device
 from cortexlite.ipc.errors import InvalidInput, did_you_mean
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama import devices
+from cortexlite.worker.llama.backend import has_module
 
 RESERVE = 2**30
 """Bytes left free on each card, for the display and for what a backend allocates as it runs."""
@@ -14,6 +15,8 @@ RESERVE = 2**30
 
 def usable(found: list[Device]) -> list[Device]:
     """As in llama.cpp, an integrated GPU is used only if this machine has no other."""
+    if has_module("vulkan"):  # nobody chose it, and the installer passes over Intel's graphics too
+        found = [d for d in found if not (d.integrated and d.description.startswith("Intel"))]
     if any(not device.integrated and not device.lender for device in found):
         return [device for device in found if not device.integrated]
     return found
@@ -61,11 +64,7 @@ def unused_cards() -> list[str]:
 
 
 def _why_none() -> str:
-    command = graphics.rebuild_command("cuda")
-    general = (
-        f"This build of llama.cpp sees no GPU. For NVIDIA, install the driver and run: {command}"
-    )
-    return next(iter(unused_cards()), general)
+    return next(iter(unused_cards()), graphics.why_no_gpu(devices.backends()))
 
 
 def free_for(load: Load, card: Device) -> int:

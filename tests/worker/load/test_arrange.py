@@ -79,6 +79,16 @@ def test_an_integrated_gpu_counts_only_when_this_machine_has_no_other():
     assert usable([lent, shared]) == [lent, shared]
 
 
+def test_a_portable_build_passes_over_intels_integrated_graphics(monkeypatch):
+    intel, amd = (
+        Device("Vulkan0", name, 2**33, 2**33, own_memory=True, integrated=True)
+        for name in ("Intel(R) Iris(R) Xe Graphics", "AMD Radeon 780M")
+    )
+    assert usable([intel]) == [intel]
+    monkeypatch.setattr("cortexlite.worker.load.cards.has_module", lambda name: True)
+    assert (usable([intel]), usable([amd])) == ([], [amd])
+
+
 def test_what_our_other_models_hold_counts_even_where_the_device_does_not_see_it():
     load = Load(threads=1, path="", task="generation", context=2)
     load.neighbours = Neighbours(staying={"a": 3 * 2**30})
