@@ -12,7 +12,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from cortexlite.home import home
-from tests.kit import tiny
+from tests.kit import tiny, won_races
 from tests.kit.hub import Hub
 from tests.kit.llama_source import fetched
 from tests.kit.server import CHAT, EMBEDDER, RERANKER, Running, cortexlite
@@ -57,6 +57,7 @@ def starters(tmp_path_factory, worker_id):
             result = cortexlite("pull", name, env={"CORTEXLITE_HOME": str(shared)})
             assert result.returncode == 0, result.stderr
     shutil.copytree(shared / "converted", home() / "converted", dirs_exist_ok=True)
+    won_races.remember()
 
 
 @pytest.fixture(scope="session")

@@ -18,11 +18,12 @@ from cortexlite.cli.remote import Remote
 from cortexlite.home import home, home_digest, hub_cache
 from cortexlite.ipc.devices import endpoints
 from cortexlite.ipc.errors import CortexliteError, format_size
-from cortexlite.ipc.loading import Build, Probe
+from cortexlite.ipc.loading import Build, Probe, Race
 from cortexlite.models.catalog import Catalog
 from cortexlite.models.library import Library
 from cortexlite.models.upkeep import cleanup, health
 from cortexlite.models.upkeep.health import BY_REPAIR, Finding
+from cortexlite.pool import races
 from cortexlite.pool.machine import default_threads, total_memory
 
 
@@ -47,7 +48,7 @@ def doctor(
     problems, installed, entries = _examine(catalog, models_dir, repair=repair)
     problems += _known_to_the_server(remote, {problem["name"] for problem in problems})
     stored = storage.stored(entries)
-    build = asyncio.run(ask_once(Probe(kernels, endpoints(rpc or "")), Build))
+    build = asyncio.run(ask_once(Probe(kernels, endpoints(rpc or ""), races.recall()), Build))
     loaded = {card["id"]: card["worker"] for card in remote.cards() if card["worker"]}
     facts = {
         "cortexlite": __version__,
@@ -57,6 +58,7 @@ def doctor(
         "build": build.features,
         "kernels": build.kernels,
         "kernels_fallback": build.fallback,
+        "races": list(map(_race_as_json, build.races)),
         "gpus": msgspec.to_builtins(build.gpus),
         "threads": default_threads(),
         "memory": total_memory(),
@@ -73,6 +75,7 @@ def doctor(
         return
     if fallback := facts.pop("kernels_fallback"):
         facts["kernels"] = f"llama (ours are off, because {fallback})"
+    del facts["races"]
     gpus = [
         f"{gpu.name} ({gpu.description}, {format_size(gpu.free)} of {format_size(gpu.total)} free)"
         for gpu in build.gpus
@@ -82,6 +85,7 @@ def doctor(
         "memory": format_size(total_memory()),
     }
     print_table([(key.replace("_", " "), value) for key, value in facts.items()])
+    _print_races(build.races)
     for name, worker in loaded.items():
         where = f"{name} is loaded on {worker['device']}. {worker.get('why') or ''}"
         print(f"\n{printable(where.strip())}")
@@ -91,6 +95,27 @@ def doctor(
     print("" if problems else "\nNothing is wrong with the models or the stores.")
     for found in problems:
         print(printable(f"{found['name']}: {found['problem']} {found['remedy']}".strip()))
+
+
+def _race_as_json(race: Race) -> dict[str, Any]:
+    """The speeds are multiples of llama.cpp's."""
+    return {
+        "weights": race.kind,
+        "prefill": round(race.ours.prefill / race.theirs.prefill, 2),
+        "decode": round(race.ours.decode / race.theirs.decode, 2),
+        "generation": "llama" if race.lost("generation") else "ours",
+        "embedding": "llama" if race.lost("embedding") else "ours",
+    }
+
+
+def _print_races(results: list[Race]) -> None:
+    rows = [
+        (r["weights"], f"{r['prefill']}x", f"{r['decode']}x", r["generation"], r["embedding"])
+        for r in map(_race_as_json, results)
+    ]
+    if rows:
+        print("\nThe speed of our CPU products against llama.cpp's, and whose are used:")
+        print_table([("WEIGHTS", "PREFILL", "DECODE", "TO GENERATE", "TO EMBED"), *rows])
 
 
 def _print_stored(stored: list[storage.Stored]) -> None:

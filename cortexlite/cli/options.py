@@ -69,8 +69,10 @@ ContextLength = Annotated[
     flag("--context", "Tokens of context, up to each model's trained length.", min=2, metavar="N"),
 ]
 CpuKernels = Annotated[
-    Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512"],
-    flag("--kernels", "The CPU kernels: our best, llama.cpp's, or ours for one instruction set."),
+    Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512", "dotprod", "i8mm"],
+    flag(
+        "--kernels", "The CPU kernels: the fastest, llama.cpp's, or ours for one instruction set."
+    ),
 ]
 Lenders = Annotated[
     str | None,

@@ -31,12 +31,13 @@ _KINDS = (
     "chats",
     "history",
     "prices",
+    "races",
     "damaged",
     "fetched",
 )
 _RESPONSES = "responses.sqlite3"
 # A file is written as NAME.part, under the lock NAME.SUFFIX.lock.
-_AT_THE_TOP = ("added.json", "fetched.json", "prices.json", _RESPONSES, "repair")
+_AT_THE_TOP = ("added.json", "fetched.json", "prices.json", "races.json", _RESPONSES, "repair")
 _SET_ASIDE = re.compile(r"(.*?)(?:\.spare)?\.damaged-\d+")
 
 
@@ -157,6 +158,7 @@ def _users_data() -> Iterator[Stored]:
         yield item(f"chats/{file.stem}", f"The saved chat {file.stem}", [file])
     yield item("history", "Lines typed in the terminal chat", _present("history"))
     yield item("prices", "The timed steps of models on GPUs", _present("prices.json"))
+    yield item("races", "The timed CPU kernels", _present("races.json"))
     # If a repair is killed, its draft may be the store. So that is no leftover.
     files = _present(
         _RESPONSES, f"{_RESPONSES}-journal", "responses.part", "responses.part-journal"

@@ -9,7 +9,9 @@ from cortexlite.ipc.events import Failed
 
 Task = Literal["generation", "embedding", "rerank"]
 KVType = Literal["f16", "q8_0", "q4_0"]
-Kernels = Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512"]
+Kernels = Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512", "dotprod", "i8mm"]
+
+_CLEARLY = 1.1  # a near tie goes to our kernels, which keep a seed's result under load
 
 
 class Layer(Struct):
@@ -56,6 +58,30 @@ class LongRope(Struct):
     key: str  # of that number in the model's metadata
 
 
+class Speeds(Struct):
+    """Multiply-adds in a second."""
+
+    prefill: Annotated[float, Meta(gt=0)]
+    decode: Annotated[float, Meta(gt=0)]
+
+    def seconds(self, task: Task) -> float:
+        """For one weight, in a request that generates a token for each four of its prompt."""
+        return 4 / self.prefill + (1 / self.decode if task == "generation" else 0)
+
+
+class Race(Struct):
+    """Our CPU products against llama.cpp's, on one machine and for one type of weights."""
+
+    machine: str
+    kind: str
+    layout: str | None  # that llama.cpp repacks such weights into, if it does
+    ours: Speeds
+    theirs: Speeds
+
+    def lost(self, task: Task) -> bool:
+        return self.theirs.seconds(task) * _CLEARLY < self.ours.seconds(task)
+
+
 class CachePolicy(Struct):
     """What a model's kind of memory (attention, sliding window or recurrent) allows its cache."""
 
@@ -92,7 +118,8 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     reason: str
     surprising: bool  # it lies where a user would not expect, or its context shrank
     seed_caveat: str | None = None  # why a seed needs an otherwise idle server, if it does
-    amx: bool = False  # its products go to llama.cpp's AMX kernels, which were timed as faster
+    race: Race | None = None  # that decided whose products run
+    llama_products: bool = False  # llama.cpp's were faster, so only our other kernels run
     head: bool = False  # it drafts with its own multi-token-prediction head
     why_no_head: str | None = None  # if its file has one that it might have used
 
@@ -157,6 +184,7 @@ class Load(LoadOptions, tag=True, kw_only=True):
     neighbours: Neighbours = field(default_factory=Neighbours)
     most_on_cards: int | None = None  # bytes, after a load that ran out of memory
     prices: Prices | None = None  # from an earlier load in the same place
+    races: list[Race] = []  # from earlier loads
     weights: dict[int, int] = {}  # how many have each ggml type
     sizes: Sizes = field(default_factory=Sizes)
     identity: str = ""  # changes whenever the model's files do
@@ -172,6 +200,7 @@ class Probe(Struct, tag=True):
 
     kernels: Kernels = "auto"
     lenders: list[str] = []
+    races: list[Race] = []
 
 
 class Lend(Struct, tag=True):
@@ -188,6 +217,7 @@ class Build(Struct, tag=True):
     unused_cards: list[str]  # for each that the build cannot use, a sentence on how it could
     kernels: str
     fallback: str | None  # why our kernels do not run, when nobody turned them off
+    races: list[Race] = []  # those of the probe's that hold for this machine
 
 
 class Ready(Struct, tag=True):

@@ -25,7 +25,7 @@ from cortexlite.ipc.errors import (
 from cortexlite.ipc.jobs import Generate, Job
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
-from cortexlite.pool import prices
+from cortexlite.pool import prices, races
 from cortexlite.pool.race import race
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
 from cortexlite.pool.room import Room
@@ -312,6 +312,8 @@ class Pool:
         disturbed = any(other.requests for other in self.residents)
         if ready.prices and not load.prices and not disturbed:
             await asyncio.to_thread(prices.remember, load, plan, ready.prices)
+        if plan.race and plan.race not in load.races and not disturbed:
+            await asyncio.to_thread(races.remember, plan.race)
         return ready
 
     async def _new_worker(self, name: str) -> Worker:

@@ -10,6 +10,7 @@ from cortexlite.ipc.loading import Load, LoadOptions, LongRope
 from cortexlite.models.gguf.companions import companion
 from cortexlite.models.gguf.header import Header
 from cortexlite.models.model import Model
+from cortexlite.pool import races
 from cortexlite.pool.machine import total_memory
 
 MEMORY_SHARE = 0.8  # of the machine's memory, as the default budget
@@ -51,6 +52,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         fixed_context=bool(options.context or model.entry.context),
         budget=int(MEMORY_SHARE * total_memory()) if budget is None else budget,
         budget_adds_gpus=budget is None,
+        races=races.recall(),
         weights=header.weights,
         sizes=model.sizes,
         identity=model.identity,

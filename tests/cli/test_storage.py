@@ -9,9 +9,9 @@ from pathlib import Path
 
 from cortexlite.cli.chat import saved_chats
 from cortexlite.home import writing
-from cortexlite.ipc.loading import Prices
+from cortexlite.ipc.loading import Prices, Race, Speeds
 from cortexlite.models.library import Library
-from cortexlite.pool import prices
+from cortexlite.pool import prices, races
 from tests.kit.checkpoints import checkpoint, peft_adapter
 from tests.kit.fork import WINDOWS
 from tests.kit.server import ROOT, Running, cortexlite, disk_fills_at, failure_line
@@ -23,6 +23,7 @@ USERS_OWN = (
 # What a kill leaves, and what earlier releases left.
 LEFT_BEHIND = (
     *("prices.part", "prices.json.lock", "added.part", "fetched.part", "fetched.json.lock"),
+    *("races.part", "races.json.lock"),
     *("responses.part", "responses.sqlite3.lock", "repair.lock", "history-00123.tmp"),
     *("chats/cut.part", "chats/cut.json.lock", "converted/acme/cut/Q8_0.part"),
     *("converted/acme/cut/Q8_0.gguf.lock", "converted/acme/cut/mmproj-F16.gguf"),
@@ -81,6 +82,7 @@ def use_everything(hub, llama, tmp_path, monkeypatch):
         saved_chats.save(name, saved_chats.SavedChat(1, "file"))
     monkeypatch.setattr(prices, "_key", lambda load, plan: "key")  # only a GPU has a real one
     prices.remember(None, None, Prices(1, 1, 1, 1, 1, 1, 1))
+    races.remember(Race("here", "Q8_0", None, Speeds(1, 1), Speeds(1, 1)))
     write(home, ["history", *LEFT_BEHIND])
 
 
@@ -123,7 +125,7 @@ def test_the_test_above_knows_each_module_that_uses_the_home():
     users = [f for f in package.rglob("*.py") if re.search(r"\bhome\(\) /", f.read_text("utf-8"))]
     assert {file.stem for file in users} == {
         *("catalog_loader", "record", "locations", "pull", "cleanup", "conversions", "prices"),
-        *("saved_chats", "commands", "results", "serve", "doctor", "storage"),
+        *("saved_chats", "commands", "results", "serve", "doctor", "storage", "races"),
     }
 
 

@@ -3,14 +3,17 @@
     choice.py   decides whether a model runs on our kernels or on llama.cpp's
     library.py  finds and loads the compiled library for this processor
     check.py    compares our results with llama.cpp's at each load, and lists the types we take
-    amx.py      times llama.cpp's AMX products against ours, where the processor has those
+    race.py     times our products against llama.cpp's, at a machine's first load
 
     src/backend.cpp    the entry point: it takes the nodes that we compute out of each graph
     src/product.cpp    matrix products: it routes columns and shares out rows, with
         formats.cpp        the weight types that we take
         weights.h          an unpacker for each type
         codebooks.h        those of the IQ2 and IQ3 types
+        halves.h           those of F16 and BF16
         arithmetic.h       the dot products that unpacked weights go into
+        pairs.h            the same in pairs of rows and columns, for Arm's i8mm
+        rows_apart.h       the same for a lone column on Arm
         panel.h            the tiled loop around those
     src/attention.cpp  flash attention, with
         keys.cpp           which keys each token sees, in pages
@@ -18,7 +21,7 @@
     src/recurrent.cpp  the gated delta net, and the convolution before it
     src/rows.cpp       norms, RoPE, activations, routing and other operations on one row, with
         rotations.cpp      RoPE's angles
-    src/vector.h       SIMD operations, with a branch for each instruction set
+    src/vector.h       SIMD operations, which x86.h and neon.h define
     src/team.h         threads, stages and scratch memory
     src/untouched.h    leaves a new cache out of memory until it is written
     src/ggml.h         what we rely on of ggml's private layout

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.loading import Kernels, Load
-from cortexlite.worker.kernels.amx import amx_is_faster
+from cortexlite.ipc.loading import Kernels
 from cortexlite.worker.kernels.check import check
-from cortexlite.worker.kernels.library import KernelLibrary, Unusable, runnable
+from cortexlite.worker.kernels.library import INSTRUCTION_SETS, KernelLibrary, Unusable, runnable
 
 
 @dataclass(frozen=True)
@@ -20,14 +19,8 @@ class KernelChoice:
     def name(self) -> str:
         return self.library.name if self.library else "llama"
 
-    def in_use(self) -> AbstractContextManager[None]:
-        return self.library.in_use() if self.library else nullcontext()
-
-    def yields_to_amx(self, load: Load) -> bool:
-        """Whether this model's products go to llama.cpp's AMX kernels, which take no experts."""
-        if not self.library or load.kernels != "auto" or load.sizes.experts:
-            return False
-        return amx_is_faster(self.library, load.weights, load.threads)
+    def in_use(self, but_for: str | None = None) -> AbstractContextManager[None]:
+        return self.library.in_use(but_for) if self.library else nullcontext()
 
 
 @cache  # the dry runs and the load share one self-check
@@ -38,7 +31,7 @@ def choose(wanted: Kernels) -> KernelChoice:
     try:
         names = [name for name in runnable() if wanted in ("auto", name)]
         if not names:
-            lacking = "avx2" if wanted == "auto" else wanted
+            lacking = INSTRUCTION_SETS[-1] if wanted == "auto" else wanted
             raise Unusable(f"this processor or build lacks {lacking}")
         library = KernelLibrary(names[0])
         check(library)

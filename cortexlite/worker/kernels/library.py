@@ -2,15 +2,25 @@
 
 import ctypes
 import hashlib
+import platform
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from cortexlite.worker.llama.backend import cpu_device, ggml_function, versions
+from cortexlite.worker.llama.graph import type_id
 
 FOLDER = Path(__file__).with_name("lib")
-INSTRUCTION_SETS = ("avx512", "avx512bw", "avxvnni", "avx2")  # best first
+# A Python for x86-64 loads x86-64 libraries, even where Windows or a Mac emulates it on Arm.
+_ARM = (
+    sysconfig.get_platform().endswith("arm64")
+    if sys.platform == "win32"
+    else platform.machine() in ("aarch64", "arm64")
+)
+# Best first.
+INSTRUCTION_SETS = ("i8mm", "dotprod") if _ARM else ("avx512", "avx512bw", "avxvnni", "avx2")
 PINNED_BINDING, PINNED_COMMIT = "0.3.38", "f5e6915"
 """src/ggml.h copies private structs of this llama.cpp, so no other version will do."""
 
@@ -52,13 +62,17 @@ class KernelLibrary:
         return int(self.native.count_batch_dependent())
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """A context that this thread makes inside the block uses these kernels all its life."""
-        self.native.wrap_backends(cpu_device(), True)
+    def in_use(self, but_for: str | None = None) -> Iterator[None]:
+        """A context that this thread makes inside the block uses these kernels all its life.
+
+        Products with weights of the type `but_for` are left to llama.cpp.
+        """
+        left = ctypes.byref(ctypes.c_int32(type_id(but_for))) if but_for else None
+        self.native.wrap_backends(cpu_device(), True, left)
         try:
             yield
         finally:
-            self.native.wrap_backends(cpu_device(), False)
+            self.native.wrap_backends(cpu_device(), False, None)
 
 
 class KernelPositions:

@@ -34,6 +34,17 @@ def repacked_layouts() -> dict[str, ctypes.c_void_p]:
     return {ggml_text("backend_buft_name", layout): layout for layout in found}
 
 
+def layout_for(kind: str) -> str | None:
+    """The one of those that llama.cpp's loader would choose for a large matrix of this type."""
+    for layout in repacked_layouts():
+        with Graph() as graph:
+            weights = graph.empty_in(layout, (64, 256), kind)
+            product = graph.op("mul_mat", weights, graph.empty((8, 256), "F32"))
+            if ggml("backend_dev_supports_op", cpu_device(), product, result=ctypes.c_bool):
+                return layout
+    return None
+
+
 def row_bytes(kind: str, width: int) -> int:
     return int(ggml("row_size", type_id(kind), ctypes.c_int64(width), result=ctypes.c_size_t))
 
@@ -73,14 +84,19 @@ class Graph(ExitStack):
         ctypes.memmove(ggml("get_data", tensor), data.ctypes.data, data.nbytes)
         return tensor
 
-    def repacked(
-        self, data: NDArray[Any], shape: tuple[int, int], kind: str, layout: str
-    ) -> Tensor:
-        """The same, in one of llama.cpp's `repacked_layouts`."""
+    def empty_in(self, layout: str, shape: tuple[int, int], kind: str) -> Tensor:
+        """A matrix in one of llama.cpp's `repacked_layouts`."""
         context, (rows, width) = self._ggml_context(4096), map(ctypes.c_int64, shape)
         tensor = Tensor(ggml("new_tensor_2d", context, type_id(kind), width, rows))
         buffer = ggml("backend_alloc_ctx_tensors_from_buft", context, repacked_layouts()[layout])
         self._own("backend_buffer_free", buffer)
+        return tensor
+
+    def repacked(
+        self, data: NDArray[Any], shape: tuple[int, int], kind: str, layout: str
+    ) -> Tensor:
+        """Such a matrix of these bytes."""
+        tensor = self.empty_in(layout, shape, kind)
         span = map(ctypes.c_size_t, (0, data.nbytes))
         ggml("backend_tensor_set", tensor, data.ctypes, *span)
         return tensor

@@ -33,5 +33,10 @@ def cache_key(
 ) -> str:
     settings = {name: value for name, value in asdict(load).items() if name not in _SHAPE_NO_CELL}
     place = profile.placement, [card.description for card in profile.cards], profile.micro_batch
-    build = versions(), features(), kernels.library and kernels.library.digest, profile.amx
+    build = (
+        versions(),
+        features(),
+        kernels.library and kernels.library.digest,
+        profile.llama_products,
+    )
     return repr((settings, place, build, skips_idle_cells))

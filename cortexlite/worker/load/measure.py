@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from cortexlite.ipc.devices import Placement
 from cortexlite.ipc.errors import NoSpace, Unservable
-from cortexlite.ipc.loading import Load, Profile
+from cortexlite.ipc.loading import Load, Profile, Race
 from cortexlite.worker.kernels.choice import choose
+from cortexlite.worker.kernels.race import race_for
 from cortexlite.worker.llama.context import ContextShape
 from cortexlite.worker.llama.devices import borrowing
 from cortexlite.worker.llama.dry_run import ContextMemory, measure
@@ -36,7 +37,7 @@ class Measurer:
         self._companion_bytes = projector_bytes + predictors.draft_model_bytes(load, self._on_cpu)
         self._measure = cache(self._dry_run)
         self._head_memory = cache(self._dry_run_head)
-        self._yields_to_amx = cache(lambda: self._suits_amx() and self._kernels.yields_to_amx(load))
+        self._race = cache(self._find_race)
         self._head_refusal = None
         if predictors.wants_head(load):
             self._head_refusal = predictors.head_refusal(load, self._on_cpu)
@@ -44,7 +45,8 @@ class Measurer:
     def profile(self, load: Load) -> Profile:
         with borrowing(load.lenders if wants_cards(load) else []):
             profile = self._best_fit(load)
-        profile = replace(profile, amx=not profile.cards and self._yields_to_amx())
+        if not profile.cards and (race := self._race()):
+            profile = replace(profile, race=race, llama_products=self._yields(race))
         return replace(profile, seed_caveat=self._seed_caveat(profile))
 
     def close(self) -> None:
@@ -94,20 +96,27 @@ class Measurer:
         with closing(self._on_cpu.dry_run_on(placement, head=True)) as placed:
             return predictors.head_memory(self._load, placed)
 
+    def _find_race(self) -> Race | None:
+        library = self._kernels.library
+        return race_for(library, self._load) if library and self._load.kernels == "auto" else None
+
+    def _yields(self, race: Race) -> bool:
+        return race.lost(self._load.task) and (race.layout != "AMX" or self._suits_amx())
+
     def _suits_amx(self) -> bool:
-        """llama.cpp's AMX products misread stacks: a recurrent layer's inputs, or MLA's weights."""
+        """llama.cpp's AMX products take no experts, and misread recurrent and MLA layers."""
         architecture = self._on_cpu.metadata("general.architecture")
         latent = self._on_cpu.metadata(f"{architecture}.attention.kv_lora_rank")
-        return not self._on_cpu.recurrent and not latent
+        return not (self._load.sizes.experts or self._on_cpu.recurrent or latent)
 
     def _seed_caveat(self, profile: Profile) -> str | None:
         if profile.cards:
             return "a GPU's sums depend on the batch"
         if not self._kernels.library:
             return "llama.cpp's CPU kernels run, whose sums depend on the batch"
-        if profile.amx:
+        if profile.llama_products:
             return (
-                "llama.cpp's AMX kernels are faster here, and their sums depend on the batch. "
+                "llama.cpp's products are faster here, and their sums depend on the batch. "
                 f"--kernels {self._kernels.name} keeps ours"
             )
         if self._kernels.library.batch_dependent_nodes:

@@ -10,6 +10,7 @@ from cortexlite.worker.input.image_encoder import ImageEncoder
 from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.kernels.choice import KernelChoice, choose
 from cortexlite.worker.kernels.library import KernelPositions
+from cortexlite.worker.kernels.race import machine
 from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import features
 from cortexlite.worker.llama.context import Context
@@ -30,7 +31,9 @@ def describe_build(probe: Probe) -> Build:
     kernels = choose(probe.kernels)
     with devices.borrowing(probe.lenders):
         gpus = devices.describe(devices.gpu_names())
-    return Build(features(), gpus, unused_cards(), kernels.name, kernels.fallback)
+    here = machine(kernels.library) if kernels.library else None
+    races = [race for race in probe.races if race.machine == here]
+    return Build(features(), gpus, unused_cards(), kernels.name, kernels.fallback, races)
 
 
 def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
@@ -38,8 +41,9 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     assert profile
     load.context, load.cells = profile.max_length, profile.cells
     kernels = choose(load.kernels)
+    lost = profile.race if profile.llama_products else None
     # Neither our kernels nor a card can read weights that llama.cpp has repacked for its own.
-    repack = profile.amx or not (kernels.library or profile.cards)
+    repack = bool(lost and lost.layout) or not (kernels.library or profile.cards)
     with devices.borrowing(load.lenders if profile.cards else []):
         model = LlamaModel(
             load.path, profile.placement, repack=repack, head=profile.head, metadata=_rope(load)
@@ -47,7 +51,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
     runner: Runner
     prices = None
-    with kernels.in_use():
+    with kernels.in_use(but_for=lost.kind if lost else None):
         if load.task == "generation":
             prompt_builder.prepare_for_chats()
             runner, prices = _generation_runner(load, profile, model, kernels, prompt_builder, emit)
@@ -60,7 +64,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         why=profile.why,
         context=load.context,
         tokenizer=prompt_builder.describe(),
-        kernels=f"{kernels.name} and AMX" if profile.amx else kernels.name,
+        kernels=f"{kernels.name} and llama.cpp's {lost.kind}" if lost else kernels.name,
         fallback=kernels.fallback,
         slots=profile.slots,
         prices=prices,
@@ -97,7 +101,8 @@ def _generation_runner(
         step_budget = on_cards(prices, profile)
     else:
         step_bytes = predictors.step_bytes(load.sizes)
-        step_budget = on_cpu(profile, step_bytes, our_kernels=bool(kernels.library))
+        our_products = bool(kernels.library) and not profile.llama_products
+        step_budget = on_cpu(profile, step_bytes, our_kernels=our_products)
     predictor = predictors.predictor(load, drafting, context, prices) if drafting else None
     disk = None
     if load.cache_dir:

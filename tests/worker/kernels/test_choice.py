@@ -4,21 +4,17 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import psutil
 import pytest
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.loading import Layer, Load, LoadOptions, Sizes
-from cortexlite.models.model import Model
-from cortexlite.pool.sizing import describe_load
-from cortexlite.worker.kernels import amx, check, choice, library
+from cortexlite.ipc.loading import Load
+from cortexlite.worker.kernels import check, library
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.llama.context import Context
-from cortexlite.worker.llama.graph import Graph, quantise, type_id
+from cortexlite.worker.llama.graph import Graph
 from cortexlite.worker.llama.model import LlamaModel
-from cortexlite.worker.load.measure import Measurer
-from tests.kit import shapes, tiny
+from tests.kit import shapes
 from tests.kit.server import ROOT, Running, cortexlite
 
 
@@ -44,7 +40,7 @@ def test_another_llama_cpp_is_refused(monkeypatch, found):
     monkeypatch.setattr(library, "versions", lambda: found)
     assert choose("auto").name == "llama"
     with pytest.raises(InvalidInput, match=f"this is {found[0]} with {found[1]}"):
-        choose("avx2")
+        choose(library.INSTRUCTION_SETS[-1])
 
 
 def test_a_wrong_result_fails_the_self_check(monkeypatch):
@@ -63,51 +59,6 @@ def test_a_wrong_result_fails_the_self_check(monkeypatch):
 def test_one_product_that_llama_cpp_computes_fails_the_self_check(monkeypatch):
     monkeypatch.setattr(check, "WEIGHT_TYPES", (*check.WEIGHT_TYPES, "TQ2_0"))
     assert "did not run" in choose("auto").fallback
-
-
-def test_the_race_against_amx_runs_on_the_layout_that_this_processor_has(monkeypatch):
-    """Few machines have AMX. llama.cpp's other repacked layout is reached in the same way."""
-    monkeypatch.setattr(amx, "LAYOUT", "CPU_REPACK")
-    ours = choose("auto").library
-    before = ours.nodes
-    assert min(amx.seconds(ours, "Q4_K", 1)) > 0
-    assert ours.nodes - before == 5  # and none of llama.cpp's five
-    weights, x = np.random.default_rng(0).normal(size=(2, 16, 256))
-    with Graph() as graph:
-        repacked = graph.repacked(quantise(weights, "Q4_K"), weights.shape, "Q4_K", amx.LAYOUT)
-        (got,) = graph.compute(graph.op("mul_mat", repacked, graph.tensor(x)))
-    assert np.linalg.norm(got - (x @ weights.T).ravel()) < 0.1 * np.linalg.norm(got)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "yields"), [("llama", True), ("mamba", False), ("deepseek2", False)]
-)
-def test_the_plan_says_that_amx_runs_where_it_is_sound(monkeypatch, tmp_path, architecture, yields):
-    monkeypatch.setattr(choice, "amx_is_faster", lambda *_: True)
-    path = tiny.random_model(tmp_path / "model.gguf", architecture)
-    load = describe_load(Model("model", (path,)), LoadOptions(threads=1, devices=[]), None)
-    profile = Measurer(load).profile(load)
-    assert profile.amx == yields == ("AMX" in (profile.seed_caveat or ""))
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "theirs", "yields"),
-    [
-        ("Q4_K", {}, 0.5, True),
-        ("Q4_K", {}, 0.95, False),
-        ("Q3_K", {}, 0.5, False),
-        ("Q4_K", {"kernels": "avx2"}, 0.5, False),
-        ("Q4_K", {"sizes": Sizes(layers=[Layer(size=9, experts={"up": 1})])}, 0.5, False),
-    ],
-)
-def test_amx_gets_a_dense_model_where_it_is_clearly_faster(
-    monkeypatch, kind, changes, theirs, yields
-):
-    monkeypatch.setattr(amx, "LAYOUT", "CPU_REPACK")
-    monkeypatch.setattr(amx, "seconds", lambda *_: (1, theirs))
-    weights = {type_id(kind): 9, type_id("Q6_K"): 1}
-    load = Load(path="", task="generation", context=256, threads=1, weights=weights, **changes)
-    assert choose("auto").yields_to_amx(load) == yields
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes pages back")

@@ -8,6 +8,7 @@ from cortexlite.home import home
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.engine.sampling.sampler import log_softmax
 from cortexlite.worker.kernels.choice import choose
+from cortexlite.worker.kernels.library import INSTRUCTION_SETS
 from cortexlite.worker.llama.context import MAX_OUTPUTS, Context, Run
 from cortexlite.worker.llama.model import LlamaModel
 from tests.kit.server import EMBEDDER, ROOT, Running, cortexlite
@@ -43,7 +44,7 @@ def test_our_kernels_stay_as_near_to_f32_as_llama_cpp_does(exact, tmp_path, kind
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)) == 0
     theirs, best, narrowest = (
         (np.exp(truth) * (truth - logprobs(path, kernels))).sum(axis=1).mean()
-        for kernels in ("llama", "auto", "avx2")
+        for kernels in ("llama", "auto", INSTRUCTION_SETS[-1])
     )
     assert theirs not in (best, narrowest)
     # Without VNNI, Q8_0's activations get fewer levels. That adds 6%, and one text's luck as much.
