@@ -1,4 +1,4 @@
-"""Linux on 64-bit Arm, under qemu. QEMU_CPU names the processor, which by default has everything."""
+"""Linux on 64-bit Arm, under qemu. QEMU_CPU may name a processor with fewer features."""
 
 import shlex
 
@@ -18,7 +18,7 @@ class Arm(Foreign):
         return [str(self.python / "bin/emulated-python")]
 
     def variables(self) -> dict[str, str]:
-        return {}
+        return {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(self.checkout)}
 
     def adapt(self) -> None:
         """Python takes this script for itself, so its children are emulated too."""
