@@ -18,7 +18,11 @@ _MODULES = (
     "-DLLAMA_ALL_WARNINGS=OFF"
 )
 # A distribution's glslc may be too old for the shaders that use a card's matrix units.
-_SDK_PACKAGES = ("shaderc", "spirv-headers", "libvulkan-headers", "libvulkan-loader")
+# The versions must be of one age: a newer glslang makes code that an older spirv-tools refuses.
+_SDK_PACKAGES = (
+    *("shaderc=2026.2", "glslang=16.3", "spirv-tools=2026.2", "spirv-headers=1.4.350"),
+    *("libvulkan-headers=1.4.341", "libvulkan-loader=1.4.341"),
+)
 _NO_SDK = (
     "The module for GPUs needs the Vulkan SDK. Set VULKAN_SDK to its folder, or install "
     "micromamba, which will fetch it."
@@ -76,7 +80,7 @@ def portable_backend() -> Backend:
 def _vulkan_sdk() -> Path:
     if chosen := os.environ.get("VULKAN_SDK"):
         return Path(chosen)
-    prefix = CACHE / "vulkan-sdk"
+    prefix = CACHE / f"vulkan-sdk-{digest(_SDK_PACKAGES)}"
     sdk = prefix / "Library" if WINDOWS else prefix
     if not shutil.which("glslc", path=sdk / "bin"):
         if not (micromamba := shutil.which("micromamba")):
