@@ -103,9 +103,10 @@ def test_an_app_adds_a_file_through_its_sidecar(hub, llama, tmp_path, monkeypatc
     with Server() as server:
         with pytest.raises(ServerError, match="no file"):
             server.add("missing.gguf")
-        odd = shutil.copy(llama, tmp_path / "caf\udce9.gguf")
-        with pytest.raises(ServerError, match="not UTF-8"):
-            server.add(odd)
+        odd = tmp_path / "caf\udce9.gguf"
+        if not WINDOWS:  # whose names are text, not bytes
+            with pytest.raises(ServerError, match="not UTF-8"):
+                server.add(shutil.copy(llama, odd))
         with pytest.raises(ServerError, match="cannot be a model's name"):
             server.add(llama, odd.stem)
         assert server.add(checkpoint(tmp_path / "tune")) == "tune"

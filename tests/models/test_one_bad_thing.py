@@ -80,14 +80,18 @@ BAD_LINKS = (
 )  # few may link there
 BAD_FILES |= dict.fromkeys(BAD_LINKS, "which is gone")
 SAID = {name: said for name, (_, said) in (BAD_ENTRIES | LACKING).items()} | BAD_FILES
-SAID |= {"caf?": "not UTF-8", "mmproj-odd-header.gguf": "not a GGUF file"}
+SAID["mmproj-odd-header.gguf"] = "not a GGUF file"
+if not WINDOWS:  # whose names are text, not bytes
+    SAID["caf?"] = "not UTF-8"
 SERVED = {"good", "last", "odd-header", *LACKING}
 
 
 def fill(folder, whole):
     data = whole.read_bytes()
     files = {"html": b"<html>", "nothing": b"", "cut": data[:-99], "mmproj-odd-header": b"junk"}
-    files |= {"newer": b"GGUF\x09" + data[5:], "caf\udce9": data}
+    files |= {"newer": b"GGUF\x09" + data[5:]}
+    if not WINDOWS:
+        files["caf\udce9"] = data
     for name, content in files.items():
         (folder / f"{name}.gguf").write_bytes(content)
     tiny.scripted(folder / "odd-header.gguf", ["Hi"], metadata={"general.file_type": [1, 2]})
