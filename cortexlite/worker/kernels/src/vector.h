@@ -18,11 +18,10 @@
 //   load_weights      `transposed`, in the order that a tile keeps its weights in
 //   spread_bits       for the weights of one step, each one's bit of its row's lane, at bit 4
 //   four_bytes        a step's four activations, which `add_dot_bytes` multiplies into every lane
-//   one_float         one of an array's floats, for `fma`. The array's length is a multiple of
-//   four. factor_of         a small integer in each lane, in the form that `add_weighed` multiplies
-//   by narrow            copies words to bytes. Of each four, it returns the sum of the first two
-//   and
-//                     the sum of the last two.
+//   one_float         one of an array's floats, for `fma`. The array holds a multiple of four.
+//   factor_of         a small integer in each lane, in the form that `add_weighed` takes
+//   narrow            copies words to bytes. Of each four, it returns the sum of the first two
+//                     and the sum of the last two.
 //
 // And these say how bytes are multiplied:
 //
