@@ -2,7 +2,7 @@
 
 import shlex
 
-from scripts.emulation.foreign import MODULES, Foreign
+from scripts.emulation.foreign import Foreign
 
 SYSTEM = "/usr/aarch64-linux-gnu"  # Debian's C library for cross compilers
 
@@ -12,7 +12,7 @@ class Arm(Foreign):
     conda_platform = "linux-aarch64"
     uv_platform = "aarch64-manylinux_2_36"
     site_packages = "lib/python3.11/site-packages"
-    llama_flags = f"{MODULES} -DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16"
+    llama_flags = "-DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16"
 
     def command(self) -> list[str]:
         return [str(self.python / "bin/emulated-python")]

@@ -11,11 +11,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from scripts.installer.llama import CACHE, PIN, ROOT, LlamaBuild, digest, say
+from scripts.installer.basics import CACHE, ROOT, digest, say
+from scripts.installer.llama import PIN, LlamaBuild
 
 KERNELS = Path("cortexlite/worker/kernels")
-# llama.cpp's backends are modules, as in the wheels, but there is one for the CPU.
-MODULES = "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DCMAKE_INSTALL_BINDIR=llama_cpp/lib"
+# llama.cpp's backends are modules, as in the wheels, but there is one for the CPU. Nothing is timed
+# under an emulator, so its C++ is optimised less, which compiles sooner.
+_LLAMA_FLAGS = (
+    "-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DCMAKE_INSTALL_BINDIR=llama_cpp/lib "
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O1"
+)
 # Of the tests' tools, those that every platform gets.
 _TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai", "jsonschema")
 
@@ -60,14 +65,17 @@ class Foreign(ABC):
             self._build_kernels()
             self.adapt()
 
+    def cross_flag(self) -> str:
+        """It names a copy of the toolchain file, so that every checkout shares the builds."""
+        toolchain = CACHE / f"{self.name}-{digest(self.toolchain.read_bytes())}.cmake"
+        shutil.copyfile(self.toolchain, toolchain)
+        return f"-DCMAKE_TOOLCHAIN_FILE={toolchain}"
+
     def _install_python(self) -> None:
         project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
         wanted = [*project["dependencies"], *_TEST_PACKAGES, *self.packages]
         wanted[wanted.index(PIN)] = "diskcache"  # the binding's one other dependency
-        # A copy whose path is the same for every checkout, and is its content's own.
-        toolchain = CACHE / f"{self.name}-{digest(self.toolchain.read_bytes())}.cmake"
-        shutil.copyfile(self.toolchain, toolchain)
-        llama = LlamaBuild(PIN, "cpu", [], f"-DCMAKE_TOOLCHAIN_FILE={toolchain} {self.llama_flags}")
+        llama = LlamaBuild(PIN, "cpu", [], f"{self.cross_flag()} {_LLAMA_FLAGS} {self.llama_flags}")
         record = self.python / f"installed-{digest(wanted, llama.key)}"
         if record.exists():
             return

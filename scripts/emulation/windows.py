@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from scripts.emulation.foreign import MODULES, Foreign, run
+from scripts.emulation.foreign import Foreign, run
 from tests.kit.llama_source import fetched
 
 _COMPILER = "x86_64-w64-mingw32-gcc-posix"
@@ -31,7 +31,7 @@ class Windows(Foreign):
     site_packages = "Lib/site-packages"
     # A later numpy calls `crealf`, which Wine 8 lacks.
     packages = ("numpy==2.2.1", "anthropic", "ollama", "schemathesis")
-    llama_flags = f"{MODULES} -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
+    llama_flags = "-DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
     kernel_flags = ("-DSETS=avx2",)
 
     def command(self) -> list[str]:
