@@ -29,6 +29,7 @@ else()
   set(dotprod -march=armv8.2-a+dotprod)
   set(i8mm -march=armv8.2-a+dotprod+i8mm)
   if(MSVC)  # clang-cl
+    list(APPEND common -Wno-unknown-warning-option -Wno-overriding-option)  # of /fp:precise
     foreach(flags common dotprod i8mm)
       list(TRANSFORM ${flags} PREPEND /clang:)
     endforeach()

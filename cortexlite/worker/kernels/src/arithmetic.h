@@ -91,10 +91,10 @@ struct Bytes : ByteSteps<32, 1, SUMS_IN_WORDS && !FULL, !(FULL && SIGNED_WEIGHTS
   struct Tile {
     Ints q[8];
     Floats scale;
-    [[no_unique_address]] ArrayIf<OFFSETS, Floats, 1> offset;
+    MAY_BE_EMPTY ArrayIf<OFFSETS, Floats, 1> offset;
   };
   struct Column : Bytes::ByteSteps::Column {
-    [[no_unique_address]] ArrayIf<OFFSETS, float, 1> sum;
+    MAY_BE_EMPTY ArrayIf<OFFSETS, float, 1> sum;
   };
   INLINE static Floats fold(Floats sum, Ints dot, const Tile& w, const Column& x) {
 #ifdef KERNELS_X86
@@ -114,10 +114,10 @@ struct FactoredBytes : ByteSteps<256, PARTS, SUMS_IN_WORDS, CENTRED> {
   struct Tile {
     Ints q[64], factor[PARTS];
     Floats scale;
-    [[no_unique_address]] ArrayIf<OFFSETS, Floats, PARTS> offset;
+    MAY_BE_EMPTY ArrayIf<OFFSETS, Floats, PARTS> offset;
   };
   struct Column : FactoredBytes::ByteSteps::Column {
-    [[no_unique_address]] ArrayIf<OFFSETS, float, PARTS> sum;
+    MAY_BE_EMPTY ArrayIf<OFFSETS, float, PARTS> sum;
   };
 
   INLINE static Ints as_factor(Ints value) { return factor_of(value); }

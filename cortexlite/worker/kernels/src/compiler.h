@@ -20,3 +20,9 @@
 #define UNROLL
 #define NO_UNROLL
 #endif
+
+#ifdef _MSC_VER  // clang-cl too, which warns of the attribute. The member then takes a few bytes.
+#define MAY_BE_EMPTY
+#else
+#define MAY_BE_EMPTY [[no_unique_address]]
+#endif
