@@ -80,11 +80,19 @@ class PlanFlags(FlagGroup):
         ),
     ] = 0
     kernels: CpuKernels = "auto"
+    threads: Threads = None
+    speculate: Annotated[
+        bool,
+        flag(
+            "--speculate/--no-speculate", "Draft tokens, from the prompt, a head or a draft model."
+        ),
+    ] = True
 
     def options(self) -> LoadOptions:
         every_layer = self.cpu_experts == "all"
         return LoadOptions(
-            threads=default_threads(),
+            threads=self.threads or default_threads(),
+            speculate=self.speculate,
             context=self.context,
             gpu_layers=_layers(self.gpu_layers, "--gpu-layers", "'auto'"),
             devices=device_names(self.device),
@@ -107,7 +115,6 @@ class LoadFlags(PlanFlags):
         str | None,
         flag("--draft", "A small model with the same vocabulary, to draft with.", metavar="MODEL"),
     ] = None
-    threads: Threads = None
     cache_memory: Annotated[
         str | None,
         flag(
@@ -125,12 +132,6 @@ class LoadFlags(PlanFlags):
     cache_dir_size: Annotated[
         str, flag("--cache-dir-size", "The most that it holds.", metavar="SIZE")
     ] = "20GB"
-    speculate: Annotated[
-        bool,
-        flag(
-            "--speculate/--no-speculate", "Draft tokens, from the prompt, a head or a draft model."
-        ),
-    ] = True
     memory: Annotated[
         str | None,
         flag(
@@ -143,8 +144,6 @@ class LoadFlags(PlanFlags):
     def options(self) -> LoadOptions:
         return replace(
             super().options(),
-            threads=self.threads or default_threads(),
-            speculate=self.speculate,
             cache_memory=parse_size(self.cache_memory, "--cache-memory"),
             cache_dir=str(self.cache_dir.expanduser().absolute()) if self.cache_dir else None,
             cache_dir_size=parse_size(self.cache_dir_size, "--cache-dir-size") or 0,
