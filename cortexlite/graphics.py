@@ -102,8 +102,8 @@ def rebuild_command(backend: Backend | None = None) -> str:
 
 
 def _with_variable(name: str, value: str, command: str) -> str:
-    if sys.platform == "win32":  # for PowerShell
-        return f'$env:{name}="{value}"; {command}'
+    if sys.platform == "win32":  # for PowerShell, which would keep it for every later command
+        return f'$env:{name}="{value}"; {command}; $env:{name}=$null'
     return f'{name}="{value}" {command}' if " " in value else f"{name}={value} {command}"
 
 

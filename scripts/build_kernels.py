@@ -23,7 +23,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from scripts.installer.basics import CACHE, ROOT, WINDOWS, WINDOWS_ON_ARM, digest
+from scripts.installer.basics import CACHE, ROOT, WINDOWS, WINDOWS_ON_ARM, build_folder, digest
 from scripts.installer.compiler import visual_studio_has
 
 PACKAGE = "cortexlite/worker/kernels"
@@ -72,7 +72,7 @@ def _take_from_wheel(target):
 def _compile(target, options):
     if platform.machine().lower() not in _MACHINES:
         raise Unbuilt(f"they are for x86-64 and 64-bit Arm, and this is {platform.machine()}")
-    with tempfile.TemporaryDirectory() as work:
+    with build_folder() as work:
         _cmake("-S", SOURCE, "-B", work, "-DCMAKE_BUILD_TYPE=Release", *_target(), *options)
         key = digest(_sources(SOURCE), _settings(Path(work)), list(options))
         strict, lenient = CACHE / f"kernels-{key}-strict", CACHE / f"kernels-{key}"

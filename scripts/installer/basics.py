@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,12 @@ class Failure(Exception):
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def build_folder() -> tempfile.TemporaryDirectory[str]:
+    """Visual Studio's helpers outlive a build, and may keep its folder from being deleted."""
+    os.environ["MSBUILDDISABLENODEREUSE"] = "1"
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
 def digest(*parts: object) -> str:

@@ -115,6 +115,11 @@ def _update_project(
     installed.project, installed.extra = project, extra
 
 
+def path_line(folder: Path) -> str:
+    """For a .pth file, which Pythons before 3.12.4 read in the locale's encoding, not in UTF-8."""
+    return f"import sys; sys.path.append({str(folder)!a})\n"
+
+
 def install_project(extra: str, wheels: prebuilt.Wheels | None, environment: Environment) -> None:
     tools = f" and its {extra} tools" if extra else ""
     say(f"Installing cortexlite{tools}{'' if wheels else ', and compiling its CPU kernels'}")
@@ -124,6 +129,9 @@ def install_project(extra: str, wheels: prebuilt.Wheels | None, environment: Env
     if wheels:
         variables["KERNELS_WHEEL"] = str(wheels.cortexlite)
     environment.pip("install", "--editable", f"{ROOT}[{extra}]" if extra else ROOT, **variables)
+    if not str(ROOT).isascii():
+        for file in environment.folder.glob("[Ll]ib/**/_editable_impl_cortexlite.pth"):
+            file.write_text(path_line(ROOT))
     # An editable install gets no bytecode, and PYTHONDONTWRITEBYTECODE would leave it so.
     python = environment.python
     subprocess.run([python, "-m", "compileall", "-q", ROOT / "cortexlite"], check=True)

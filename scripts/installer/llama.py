@@ -5,14 +5,13 @@ import platform
 import re
 import shutil
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
 from cortexlite import graphics
 from cortexlite.graphics import CMAKE_OPTIONS, Backend, Card
 from scripts.installer import compiler
-from scripts.installer.basics import CACHE, ROOT, Failure, digest, say
+from scripts.installer.basics import CACHE, ROOT, Failure, build_folder, digest, say
 from scripts.installer.environment import Environment
 
 PIN = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_text("utf-8"))[0]
@@ -20,6 +19,8 @@ PIN = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_tex
 _COMMON_FLAGS = "-DMTMD_VIDEO=OFF -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF"
 # Without these, Visual Studio compiles a library's files one at a time.
 _MSBUILD = {"UseMultiToolTask": "true", "EnforceProcessCountAcrossBuilds": "true"}
+# Accelerate would take each large batch from our kernels, and a seed's result would then vary.
+_MACOS_FLAGS = "-DGGML_BLAS=OFF"
 TITLES = {"cuda": "CUDA", "metal": "Metal", "rocm": "ROCm", "vulkan": "Vulkan", "cpu": "the CPU"}
 
 
@@ -35,7 +36,8 @@ class LlamaBuild:
         if backend == "cpu":  # which may stand in for a backend that these turn on
             own = re.sub(rf"-D({'|'.join(CMAKE_OPTIONS.values())})(:BOOL)?=\S*", "", own)
         option = f"-D{CMAKE_OPTIONS[backend]}=ON" if backend in CMAKE_OPTIONS else ""
-        self._flags = f"{_COMMON_FLAGS} -DCORTEXLITE_BACKEND={backend} {option} {own}".split()
+        common = f"{_COMMON_FLAGS} {_MACOS_FLAGS if platform.system() == 'Darwin' else ''}"
+        self._flags = f"{common} -DCORTEXLITE_BACKEND={backend} {option} {own}".split()
         compiled_for = cards if backend in ("cuda", "rocm") else []
         compilers = os.environ.get("CC"), os.environ.get("CXX")
         machine = platform.system(), platform.machine()
@@ -60,7 +62,7 @@ class LlamaBuild:
             raise BuildFailed(lack)
         log = self._folder / "build.log"
         say(self._announcement())
-        with tempfile.TemporaryDirectory() as work, log.open("wb") as output:
+        with build_folder() as work, log.open("wb") as output:
             command = [python, "-I", "-m", "pip", "wheel", "--verbose", "--no-deps"]
             command += ["--no-cache-dir", "--no-binary", "llama-cpp-python", "--wheel-dir", work]
             # CMAKE_ARGS is split as a shell would: at a path's spaces, and without backslashes.

@@ -60,7 +60,10 @@ def _system_flags() -> str:
     if WINDOWS_ON_ARM:
         # ggml has no variants here, and MSVC builds it only for the machine that it runs on.
         return "-TClangCL -DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16 -DGGML_OPENMP=OFF"
-    return "-DGGML_CPU_ALL_VARIANTS=ON -DGGML_OPENMP=OFF"
+    flags = "-DGGML_CPU_ALL_VARIANTS=ON -DGGML_OPENMP=OFF"
+    if oldest := os.environ.get("MACOSX_DEPLOYMENT_TARGET"):
+        return f"{flags} -DCMAKE_OSX_DEPLOYMENT_TARGET={oldest}"
+    return flags
 
 
 def portable_backend() -> Backend:

@@ -20,7 +20,8 @@ NVIDIA, AMD, INTEL = Card("NVIDIA", "RTX"), Card("AMD", "Radeon"), Card("Intel",
 
 def install_for(backend):
     if WINDOWS:
-        return rf'$env:CORTEXLITE_BACKEND="{backend}"; scripts\install'
+        variable = "$env:CORTEXLITE_BACKEND"
+        return rf'{variable}="{backend}"; scripts\install; {variable}=$null'
     return f"CORTEXLITE_BACKEND={backend} scripts/install"
 
 
@@ -218,6 +219,14 @@ def test_wheels_that_do_not_load_are_not_kept(run, wheels, monkeypatch):
     with pytest.raises(Failure, match=r"does not suit this machine:\n  GLIBC_2.99"):
         run(wheels)
     assert run() == "a compile"
+
+
+def test_a_checkout_with_any_letters_is_found_in_any_locale(tmp_path):
+    (checkout := tmp_path / "José's 模型").mkdir()
+    (checkout / "found.py").touch()
+    (tmp_path / "checkout.pth").write_text(installer.path_line(checkout), "ascii")
+    code = "import site, sys; site.addsitedir(sys.argv[1]); import found"
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 
 
 def test_each_script_reaches_the_installer_and_returns_its_failure(tmp_path):
