@@ -101,6 +101,7 @@ def _race_as_json(race: Race) -> dict[str, Any]:
     """The speeds are multiples of llama.cpp's."""
     return {
         "weights": race.kind,
+        "threads": race.threads,
         "prefill": round(race.ours.prefill / race.theirs.prefill, 2),
         "decode": round(race.ours.decode / race.theirs.decode, 2),
         "generation": "llama" if race.lost("generation") else "ours",
@@ -110,12 +111,15 @@ def _race_as_json(race: Race) -> dict[str, Any]:
 
 def _print_races(results: list[Race]) -> None:
     rows = [
-        (r["weights"], f"{r['prefill']}x", f"{r['decode']}x", r["generation"], r["embedding"])
-        for r in map(_race_as_json, results)
+        (
+            *(row["weights"], row["threads"], f"{row['prefill']}x", f"{row['decode']}x"),
+            *(row["generation"], row["embedding"]),
+        )
+        for row in map(_race_as_json, results)
     ]
     if rows:
-        print("\nThe speed of our CPU products against llama.cpp's, and whose are used:")
-        print_table([("WEIGHTS", "PREFILL", "DECODE", "TO GENERATE", "TO EMBED"), *rows])
+        print("\nThe speed of our CPU products against llama.cpp's, and the winners:")
+        print_table([("WEIGHTS", "THREADS", "PREFILL", "DECODE", "TO GENERATE", "TO EMBED"), *rows])
 
 
 def _print_stored(stored: list[storage.Stored]) -> None:

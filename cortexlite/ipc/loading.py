@@ -74,6 +74,7 @@ class Race(Struct):
 
     machine: str
     kind: str
+    threads: int
     layout: str | None  # that llama.cpp repacks such weights into, if it does
     ours: Speeds
     theirs: Speeds
@@ -119,7 +120,7 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     surprising: bool  # it lies where a user would not expect, or its context shrank
     seed_caveat: str | None = None  # why a seed needs an otherwise idle server, if it does
     race: Race | None = None  # that decided whose products run
-    llama_products: bool = False  # llama.cpp's were faster, so only our other kernels run
+    llama_products: bool = False  # llama.cpp's were faster, so it gets those of the race's type
     head: bool = False  # it drafts with its own multi-token-prediction head
     why_no_head: str | None = None  # if its file has one that it might have used
 
@@ -127,6 +128,10 @@ class Profile(CachePolicy, tag=True, kw_only=True):
     def why(self) -> str | None:
         """The reason, if a user would wonder."""
         return self.reason if self.surprising else None
+
+    @property
+    def lost_race(self) -> Race | None:
+        return self.race if self.llama_products else None
 
     @property
     def gpu_memory(self) -> int:
@@ -185,6 +190,7 @@ class Load(LoadOptions, tag=True, kw_only=True):
     most_on_cards: int | None = None  # bytes, after a load that ran out of memory
     prices: Prices | None = None  # from an earlier load in the same place
     races: list[Race] = []  # from earlier loads
+    race_lock: str | None = None  # a file, by which models that load together race in turn
     weights: dict[int, int] = {}  # how many have each ggml type
     sizes: Sizes = field(default_factory=Sizes)
     identity: str = ""  # changes whenever the model's files do

@@ -291,6 +291,8 @@ class Pool:
     async def _start_worker(self, resident: Resident, load: Load) -> Ready:
         resident.status = ResidentStatus.MEASURING
         worker = resident.worker = await self._new_worker(load.name)
+        load = replace(load, race_lock=races.lock())
+        was_busy = self._serving()
         async with self._room.claim(resident, worker, load) as plan:
             resident.status = ResidentStatus.LOADING
             if len(plan.cards) < len(plan.usable):
@@ -309,12 +311,15 @@ class Pool:
                 prices=prices.recall(load, plan),
             )
             ready = await worker.ask(load, Ready)
-        disturbed = any(other.requests for other in self.residents)
+        disturbed = self._serving()
         if ready.prices and not load.prices and not disturbed:
             await asyncio.to_thread(prices.remember, load, plan, ready.prices)
-        if plan.race and plan.race not in load.races and not disturbed:
+        if plan.race and plan.race not in load.races and not (was_busy or disturbed):
             await asyncio.to_thread(races.remember, plan.race)
         return ready
+
+    def _serving(self) -> bool:
+        return any(resident.requests for resident in self.residents)
 
     async def _new_worker(self, name: str) -> Worker:
         spare, self._spare = self._spare, None

@@ -27,10 +27,18 @@ def recall() -> list[Race]:
     return []
 
 
+def lock() -> str:
+    """The one that `remember` takes, and then deletes."""
+    return f"{home() / 'races.json'}.lock"
+
+
 def remember(race: Race) -> None:
+    def entry(of: Race) -> tuple[str, str, int]:
+        return of.machine, of.kind, of.threads
+
     path = home() / "races.json"
     with suppress(CortexliteError), writing(path):
-        others = [old for old in recall() if (old.machine, old.kind) != (race.machine, race.kind)]
+        others = [old for old in recall() if entry(old) != entry(race)]
         draft = path.with_suffix(".part")
         draft.write_bytes(msgspec.json.encode(_File(races=[*others, race][-_MOST_ENTRIES:])))
         commit(draft, path)

@@ -82,7 +82,7 @@ def use_everything(hub, llama, tmp_path, monkeypatch):
         saved_chats.save(name, saved_chats.SavedChat(1, "file"))
     monkeypatch.setattr(prices, "_key", lambda load, plan: "key")  # only a GPU has a real one
     prices.remember(None, None, Prices(1, 1, 1, 1, 1, 1, 1))
-    races.remember(Race("here", "Q8_0", None, Speeds(1, 1), Speeds(1, 1)))
+    races.remember(Race("here", "Q8_0", 1, None, Speeds(1, 1), Speeds(1, 1)))
     write(home, ["history", *LEFT_BEHIND])
 
 

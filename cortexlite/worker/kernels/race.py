@@ -3,6 +3,8 @@
 import hashlib
 import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from cortexlite.worker.llama.graph import Graph, Tensor, layout_for, row_bytes, 
 _DEPTH, _PREFILL_ROWS, _PREFILL_TOKENS = 2048, 2048, 128
 _DECODE_BYTES = 32 << 20  # on each side, so that the weights come from memory and not from a cache
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 2, 5, 0.5
+_LONGEST_WAIT = 6  # seconds. The server would take a worker that is idle for ten to be hung.
 
 
 def machine(library: KernelLibrary) -> str:
@@ -30,9 +33,22 @@ def race_for(library: KernelLibrary, load: Load) -> Race | None:
     kind = next((kind for kind in WEIGHT_TYPES if type_id(kind) == commonest), None)
     if kind is None:
         return None
-    here = machine(library)
-    known = (race for race in load.races if (race.machine, race.kind) == (here, kind))
-    return next(known, None) or run(library, kind, load.threads)
+    wanted = machine(library), kind, load.threads
+    if known := [race for race in load.races if (race.machine, race.kind, race.threads) == wanted]:
+        return known[0]
+    with _in_turn(load.race_lock):
+        return run(library, kind, load.threads)
+
+
+@contextmanager
+def _in_turn(lock: str | None) -> Iterator[None]:
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        if lock:
+            with suppress(OSError):  # a timeout, or a home that cannot be written
+                held.enter_context(FileLock(lock, timeout=_LONGEST_WAIT))
+        yield
 
 
 def run(library: KernelLibrary, kind: str, threads: int) -> Race:
@@ -60,6 +76,7 @@ def run(library: KernelLibrary, kind: str, threads: int) -> Race:
     return Race(
         machine(library),
         kind,
+        threads,
         layout,
         ours=Speeds(prefill[0], decode[0]),
         theirs=Speeds(prefill[1], decode[1]),

@@ -25,6 +25,8 @@ _SHAPE_NO_CELL = {
     "budget_adds_gpus",
     "neighbours",
     "most_on_cards",
+    "races",
+    "race_lock",
 }
 
 

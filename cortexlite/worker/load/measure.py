@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 
+import psutil
 from msgspec.structs import replace
 
 from cortexlite.ipc.devices import Placement
@@ -12,14 +13,16 @@ from cortexlite.ipc.loading import Load, Profile, Race
 from cortexlite.worker.kernels.choice import choose
 from cortexlite.worker.kernels.race import race_for
 from cortexlite.worker.llama.context import ContextShape
-from cortexlite.worker.llama.devices import borrowing
+from cortexlite.worker.llama.devices import backends, borrowing
 from cortexlite.worker.llama.dry_run import ContextMemory, measure
+from cortexlite.worker.llama.graph import repacked_layouts
 from cortexlite.worker.llama.model import ON_THE_CPU, LlamaModel
 from cortexlite.worker.load import predictors
 from cortexlite.worker.load.cards import cards_for, free_for, wants_cards
 from cortexlite.worker.load.fit import Fit
 
 _ENCODER_BYTES = 2**28  # for a projector's graph
+_SHARE_FOR_REPACKED = 0.6  # of the machine's memory
 
 
 class Measurer:
@@ -46,7 +49,7 @@ class Measurer:
         with borrowing(load.lenders if wants_cards(load) else []):
             profile = self._best_fit(load)
         if not profile.cards and (race := self._race()):
-            profile = replace(profile, race=race, llama_products=self._yields(race))
+            profile = self._after_race(replace(profile, race=race), race)
         return replace(profile, seed_caveat=self._seed_caveat(profile))
 
     def close(self) -> None:
@@ -100,8 +103,21 @@ class Measurer:
         library = self._kernels.library
         return race_for(library, self._load) if library and self._load.kernels == "auto" else None
 
-    def _yields(self, race: Race) -> bool:
-        return race.lost(self._load.task) and (race.layout != "AMX" or self._suits_amx())
+    def _after_race(self, profile: Profile, race: Race) -> Profile:
+        load = self._load
+        if not race.lost(load.task):
+            return profile
+        if not race.layout:
+            return replace(profile, llama_products=True)
+        # llama.cpp repacks every type that it can, into memory that cannot be paged from the file.
+        copied_output = load.sizes.output if load.sizes.tied else 0
+        needs = profile.charged + copied_output
+        if needs > min(load.budget, _SHARE_FOR_REPACKED * psutil.virtual_memory().total):
+            return profile
+        if "AMX" in repacked_layouts() and not self._suits_amx():
+            return profile
+        memory = profile.memory + copied_output
+        return replace(profile, llama_products=True, memory=memory, charged=needs)
 
     def _suits_amx(self) -> bool:
         """llama.cpp's AMX products take no experts, and misread recurrent and MLA layers."""
@@ -119,6 +135,8 @@ class Measurer:
                 "llama.cpp's products are faster here, and their sums depend on the batch. "
                 f"--kernels {self._kernels.name} keeps ours"
             )
+        if "BLAS" in backends():
+            return "this build of llama.cpp gives large batches to BLAS, whose sums differ"
         if self._kernels.library.batch_dependent_nodes:
             return "some of its weights or its attention run on llama.cpp's kernels"
         return None

@@ -41,7 +41,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     assert profile
     load.context, load.cells = profile.max_length, profile.cells
     kernels = choose(load.kernels)
-    lost = profile.race if profile.llama_products else None
+    lost = profile.lost_race
     # Neither our kernels nor a card can read weights that llama.cpp has repacked for its own.
     repack = bool(lost and lost.layout) or not (kernels.library or profile.cards)
     with devices.borrowing(load.lenders if profile.cards else []):
@@ -51,12 +51,12 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
     prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
     runner: Runner
     prices = None
-    with kernels.in_use(but_for=lost.kind if lost else None):
-        if load.task == "generation":
-            prompt_builder.prepare_for_chats()
-            runner, prices = _generation_runner(load, profile, model, kernels, prompt_builder, emit)
-        else:
-            kind = EmbeddingRunner if load.task == "embedding" else RerankRunner
+    if load.task == "generation":
+        prompt_builder.prepare_for_chats()
+        runner, prices = _generation_runner(load, profile, model, kernels, prompt_builder, emit)
+    else:
+        kind = EmbeddingRunner if load.task == "embedding" else RerankRunner
+        with kernels.in_use(but_for=lost.kind if lost else None):
             runner = kind(model, load, emit, CARD_PACK if profile.cards else CPU_PACK)
     devices.exit_with_lenders([card.device for card in profile.cards])
     ready = Ready(
@@ -64,7 +64,9 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         why=profile.why,
         context=load.context,
         tokenizer=prompt_builder.describe(),
-        kernels=f"{kernels.name} and llama.cpp's {lost.kind}" if lost else kernels.name,
+        kernels=f"{kernels.name} and llama.cpp's {'repacked' if repack else lost.kind}"
+        if lost
+        else kernels.name,
         fallback=kernels.fallback,
         slots=profile.slots,
         prices=prices,
@@ -89,8 +91,10 @@ def _generation_runner(
     emit: Emit,
 ) -> tuple[Runner, Prices | None]:
     # The model's own context is made last, since that is the one whose positions are kept.
-    drafting = predictors.open_context(load, profile, model, repack=not kernels.library)
-    context = Context(model, load, profile.slots)
+    with kernels.in_use():
+        drafting = predictors.open_context(load, profile, model, repack=not kernels.library)
+    with kernels.in_use(but_for=profile.lost_race.kind if profile.lost_race else None):
+        context = Context(model, load, profile.slots)
     context.places = KernelPositions(kernels.library) if kernels.library else None
     prices = None
     if profile.cards:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from filelock import FileLock, Timeout
 
 from cortexlite.ipc.loading import LoadOptions, Race, Speeds
 from cortexlite.models.model import Model
@@ -42,12 +43,20 @@ def doctor():
     return json.loads(cortexlite("doctor", "--json").stdout)["races"]
 
 
-def test_the_first_load_races_and_the_next_remembers(model, own_home):
+def cached_tokens(server):
+    reply = server.ask("completions", model="model", prompt=[*range(3, 203)] * 2, max_tokens=1)
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_first_load_races_and_the_next_remembers_that_and_its_prompts(model, own_home):
     assert doctor() == []
-    with Running(model, "--context=64"):
+    flags = [model, "--context=512", "--cache-memory=0", "--cache-dir", own_home / "kv"]
+    with Running(*flags) as server:
         (first,) = races.recall()
-    with Running(model, "--context=64"):
+        assert cached_tokens(server) == 0
+    with Running(*flags) as server:
         assert races.recall() == [first]
+        assert cached_tokens(server) > 0
     (shown,) = doctor()
     assert shown["weights"] == "Q4_K"
     assert shown["decode"] == round(first.ours.decode / first.theirs.decode, 2)
@@ -60,10 +69,11 @@ def test_the_first_load_races_and_the_next_remembers(model, own_home):
 def test_a_lost_race_gives_llama_cpp_the_products_unless_a_set_is_named(
     best, model, own_home, layout
 ):
-    races.remember(Race(race.machine(best), "Q4_K", layout, ours=SLOW, theirs=FAST))
+    races.remember(Race(race.machine(best), "Q4_K", 1, layout, ours=SLOW, theirs=FAST))
     with Running(model, "--context=64") as server:
         assert server.complete("model", "a", max_tokens=2)[0]["finish"]
-        assert f"{best.name} and llama.cpp's Q4_K kernels" in server.log
+        theirs = "repacked" if layout else "Q4_K"
+        assert f"{best.name} and llama.cpp's {theirs} kernels" in server.log
     assert doctor()[0]["generation"] == "llama"
     lost, named = (
         json.loads(cortexlite("show", model, "--json", *flags).stdout)["seed"]
@@ -77,12 +87,12 @@ def test_a_lost_race_gives_llama_cpp_the_products_unless_a_set_is_named(
 def test_a_damaged_record_is_replaced(own_home, content):
     own_home.mkdir()
     (own_home / "races.json").write_bytes(content)
-    races.remember(found := Race("here", "Q4_K", None, FAST, SLOW))
+    races.remember(found := Race("here", "Q4_K", 1, None, FAST, SLOW))
     assert races.recall() == [found]
 
 
 def test_another_machines_race_does_not_count(own_home):
-    races.remember(Race("elsewhere", "Q4_K", None, SLOW, FAST))
+    races.remember(Race("elsewhere", "Q4_K", 1, None, SLOW, FAST))
     assert doctor() == []
 
 
@@ -96,7 +106,7 @@ def test_another_machines_race_does_not_count(own_home):
     ],
 )
 def test_llama_cpp_must_be_clearly_faster_at_the_models_own_task(theirs, lost):
-    result = Race("here", "Q4_K", None, Speeds(10, 1), theirs)
+    result = Race("here", "Q4_K", 1, None, Speeds(10, 1), theirs)
     assert [task for task in ("generation", "embedding") if result.lost(task)] == lost
 
 
@@ -136,19 +146,63 @@ def test_only_the_type_that_lost_is_left_to_llama_cpp(best):
             assert best.nodes - before == taken
 
 
+def described(path, budget=None):
+    return describe_load(Model("model", (path,)), LoadOptions(threads=1, devices=[]), budget)
+
+
+def after_a_lost_race(monkeypatch, load, layout):
+    monkeypatch.setattr(measure, "race_for", lambda *_: Race("here", "Q4_K", 1, layout, SLOW, FAST))
+    return measure.Measurer(load).profile(load)
+
+
 @pytest.mark.parametrize(
-    ("architecture", "layout", "yields"),
+    ("architecture", "layouts", "yields"),
     [
-        ("llama", "AMX", True),
-        ("mamba", "AMX", False),
-        ("deepseek2", "AMX", False),
-        ("mamba", "CPU_REPACK", True),
+        ("llama", ["AMX"], True),
+        ("mamba", ["AMX"], False),
+        ("deepseek2", ["AMX"], False),
+        ("mamba", ["CPU_REPACK", "AMX"], False),  # its other types would go to AMX
+        ("mamba", ["CPU_REPACK"], True),
     ],
 )
 def test_amx_gets_only_the_models_that_it_reads_rightly(
-    monkeypatch, tmp_path, architecture, layout, yields
+    monkeypatch, tmp_path, architecture, layouts, yields
 ):
-    monkeypatch.setattr(measure, "race_for", lambda *_: Race("here", "Q4_K", layout, SLOW, FAST))
-    path = tiny.random_model(tmp_path / "model.gguf", architecture)
-    load = describe_load(Model("model", (path,)), LoadOptions(threads=1, devices=[]), None)
-    assert measure.Measurer(load).profile(load).llama_products == yields
+    monkeypatch.setattr(measure, "repacked_layouts", lambda: layouts)
+    load = described(tiny.random_model(tmp_path / "model.gguf", architecture))
+    assert after_a_lost_race(monkeypatch, load, layouts[0]).llama_products == yields
+
+
+def test_repacking_is_counted_and_needs_room(monkeypatch, model):
+    load = described(model)
+    mapped, repacked = (after_a_lost_race(monkeypatch, load, x) for x in (None, "CPU_REPACK"))
+    assert load.sizes.tied and repacked.charged == mapped.charged + load.sizes.output
+    tight = described(model, budget=mapped.charged)
+    assert not after_a_lost_race(monkeypatch, tight, "CPU_REPACK").llama_products
+    monkeypatch.setattr(measure, "_SHARE_FOR_REPACKED", 1e-6)
+    assert not after_a_lost_race(monkeypatch, load, "CPU_REPACK").llama_products
+    assert after_a_lost_race(monkeypatch, load, None).llama_products
+
+
+def test_a_race_holds_for_its_own_threads_and_runs_under_the_lock(
+    best, model, monkeypatch, tmp_path
+):
+    def run(*_):
+        with pytest.raises(Timeout):
+            FileLock(load.race_lock).acquire(blocking=False)
+        return "a new race"
+
+    monkeypatch.setattr(race, "run", run)
+    load = described(model)
+    load.races = [known := Race(race.machine(best), "Q4_K", 1, None, FAST, SLOW)]
+    load.race_lock = str(tmp_path / "lock")
+    assert race.race_for(best, load) == known
+    load.threads = 2
+    assert race.race_for(best, load) == "a new race"
+
+
+def test_a_build_with_blas_makes_no_promise_of_a_seed(monkeypatch, llama):
+    load = described(llama)
+    assert measure.Measurer(load).profile(load).seed_caveat is None
+    monkeypatch.setattr(measure, "backends", lambda: ["BLAS", "CPU"])
+    assert "BLAS" in measure.Measurer(load).profile(load).seed_caveat
