@@ -24,7 +24,8 @@ class Arm(Foreign):
         """Python takes this script for itself, so its children are emulated too."""
         python = shlex.quote(str(self.python / "bin/python3.11"))
         script = self.python / "bin/emulated-python"
-        script.write_text(
-            f'#!/bin/sh\nexec qemu-aarch64-static -L {SYSTEM} -0 "$0" {python} "$@"\n'
-        )
+        # This Python needs its own libstdc++, which is newer than the cross compiler's.
+        libraries = shlex.quote(f"LD_LIBRARY_PATH={self.python / 'lib'}")
+        qemu = f"qemu-aarch64-static -L {SYSTEM} -E {libraries}"
+        script.write_text(f'#!/bin/sh\nexec {qemu} -0 "$0" {python} "$@"\n')
         script.chmod(0o755)

@@ -4,11 +4,13 @@
 
 qemu logs each block of code that runs, and llvm-mca reads that trace. A product of half the rows
 is subtracted, which leaves the cost of the rows alone. Memory is taken to be in the cache.
+llama.cpp is built as for the wheels, with a module for each generation of processors.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,17 +18,19 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from scripts.emulation.arm import Arm
+from scripts.installer.portable import PortableBuild
 
 SHAPES = ("2048:1", "256:32")  # depth and columns. llvm-mca is slow, so the products are small.
-MODELS = {"dotprod": "neoverse-n1", "i8mm": "neoverse-v2"}
+# llvm-mca's name for each core, and a processor of qemu's with the same instructions.
+CORES = {"neoverse-n1": "neoverse-n1", "neoverse-v2": "max,sve128=on"}
 LLVM = Path("/usr/lib/llvm-19/bin")  # Debian's llvm-19
-_TARGET = ["--triple=aarch64", "--mattr=+dotprod,+i8mm,+fullfp16,+lse,+rcpc"]
+_TARGET = ["--triple=aarch64", "--mattr=+dotprod,+i8mm,+fullfp16,+lse,+rcpc,+sve2"]
 _TRANSLATED = re.compile(rb"^IN:.*\n((?:0x.*\n)+)", re.MULTILINE)
 _INSTRUCTION = re.compile(rb"^0x(\w+):\s+(\w{8})", re.MULTILINE)
 _EXECUTED = re.compile(rb"^Trace [^[]*\[\w+/(\w+)/", re.MULTILINE)
 
 
-def run_traced(arm: Arm, cases: list[str], log: Path, **variables: str) -> dict:
+def run_traced(arm: Arm, cases: list[str], log: Path, variables: dict[str, str]) -> dict:
     command = [*arm.command(), "-m", "scripts.emulation.traced_products", *cases]
     env = os.environ | arm.variables() | {"QEMU_LOG_FILENAME": str(log)} | variables
     return json.loads(subprocess.check_output(command, cwd=arm.checkout, env=env))
@@ -56,12 +60,23 @@ def cycles(instructions: list[str], model: str) -> int:
 
 def main(*kinds: str) -> None:
     (arm := Arm()).prepare()
+    os.environ["CMAKE_ARGS"] = arm.cross_flag()
+    wheel = PortableBuild("cpu").wheel(Path(sys.executable))
+    with tempfile.TemporaryDirectory() as work:
+        shutil.unpack_archive(wheel, work, "zip")
+        for core, processor in CORES.items():
+            variables = {"LLAMA_CPP_LIB_PATH": f"{work}/llama_cpp/lib", "QEMU_CPU": processor}
+            print_table(arm, kinds, core, variables)
+
+
+def print_table(arm: Arm, kinds: Iterable[str], model: str, variables: dict[str, str]) -> None:
     cases = [f"{kind}:{shape}" for kind in kinds for shape in SHAPES]
     with tempfile.TemporaryDirectory() as work:
         file = Path(work, "trace")
-        code = run_traced(arm, [], file)["code"]
+        code = run_traced(arm, [], file, variables)["code"]
         ranges = ",".join("0x" + span.replace("-", "..0x") for span in code)
-        found = run_traced(arm, cases, file, QEMU_LOG="in_asm,exec,nochain", QEMU_DFILTER=ranges)
+        tracing = {"QEMU_LOG": "in_asm,exec,nochain", "QEMU_DFILTER": ranges}
+        found = run_traced(arm, cases, file, variables | tracing)
         assert found["code"] == code, "the libraries moved between the two runs"
         log = file.read_bytes()
     blocks = {}
@@ -69,13 +84,12 @@ def main(*kinds: str) -> None:
         addresses, words = zip(*_INSTRUCTION.findall(listing), strict=True)
         blocks[int(addresses[0], 16)] = [int(word, 16).to_bytes(4, "little") for word in words]
     text = disassembled({word for block in blocks.values() for word in block})
-    model = MODELS[found["set"]]
 
     def cost(start: int, end: int) -> tuple[int, int]:
         trace = [text[w] for at in _EXECUTED.findall(log[start:end]) for w in blocks[int(at, 16)]]
         return len(trace), cycles(trace, model)
 
-    print(f"{found['set']}, for 256 multiply-adds. Each pair is ours, and then llama.cpp's.\n")
+    print(f"\n{found['set']}, for 256 multiply-adds. Each pair is ours, and then llama.cpp's.\n")
     print(f"| Weights | Columns | Instructions | Cycles on {model} | Our speed |\n{'|---' * 5}|")
     for case, sides in found["spans"].items():
         kind, depth, columns = case.split(":")

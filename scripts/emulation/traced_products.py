@@ -28,7 +28,7 @@ def log_span(
 
 
 def main(*cases: str) -> None:
-    """Each case is TYPE:DEPTH:COLUMNS. Our set is the one that llama.cpp was built for."""
+    """Each case is TYPE:DEPTH:COLUMNS. Our set matches the module that llama.cpp has loaded."""
     library = KernelLibrary("i8mm" if "MATMUL_INT8" in features() else "dotprod")
     mapped = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     names = ("libggml-cpu", "libggml-base", f"{library.name}.so")

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -71,13 +72,18 @@ def assert_matches(ours, stored, case, threads):
     np.testing.assert_allclose(ours(case, threads), case.reference(stored), rtol=0, atol=5e-5)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_attention_matches_float64(ours, stored, seed):
+@pytest.mark.parametrize(
+    ("seed", "tokens"),
+    [
+        pytest.param(seed, tokens, marks=[pytest.mark.large] if tokens > 129 else [])
+        for seed, tokens in zip(range(60), cycle([1, 2, 3, 7, 30, 129, 600]))
+    ],
+)
+def test_attention_matches_float64(ours, stored, seed, tokens):
     random = np.random.default_rng(seed)
     kind = ("F16", "Q8_0")[seed % 2]
     sizes = [32, 64, 96, 128, 192, 256] + [40, 72, 80, 112] * (kind == "F16")
     size = int(random.choice(sizes))
-    tokens = [1, 2, 3, 7, 30, 129, 600][seed % 7]
     heads, group = int(random.integers(1, 3)), int(random.choice([1, 2, 3, 4, 7]))
     case = random_case(
         random,
@@ -120,6 +126,7 @@ def test_packed_inputs_see_only_themselves(ours, stored):
     assert_matches(ours, stored, case, 2)
 
 
+@pytest.mark.large
 def test_a_long_context_and_a_wide_group_fit(ours, stored):
     random = np.random.default_rng(0)
     assert_matches(ours, stored, random_case(random, causal(2, 70_000), heads=1, group=2), 4)

@@ -60,7 +60,10 @@ def product(weights, kind, x):
 
 
 @each_type
-@pytest.mark.parametrize("columns", [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 64, 255, 600])
+@pytest.mark.parametrize(
+    "columns",
+    [*range(1, 10), 13, 64, *(pytest.param(n, marks=pytest.mark.large) for n in (255, 600))],
+)
 def test_a_product_matches_float64(ours, stored, kind, columns):
     random = np.random.default_rng([columns, WEIGHT_TYPES.index(kind)])
     size, rows, threads = depth(random, kind), random.integers(1, 100), random.integers(1, 17)
