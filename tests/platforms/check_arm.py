@@ -33,7 +33,7 @@ def on(arm, processor):
 def emulated(request, arm, starters):
     kernels = PROCESSORS[request.param][0]
     with Running(
-        CHAT, "--context=256", f"--kernels={kernels}", **on(arm, request.param)
+        CHAT, EMBEDDER, "--context=256", f"--kernels={kernels}", **on(arm, request.param)
     ) as running:
         assert f"{kernels} kernels" in running.log
         yield running
@@ -83,14 +83,18 @@ def test_three_choices_stream(emulated):
     assert sorted(ended) == [0, 1, 2]
 
 
-def test_the_first_load_races_and_either_winner_embeds_rightly(arm, server):
-    known = races.recall()
-    with Running(EMBEDDER, **on(arm, "max")) as emulated:
-        there, here = (
-            np.array(s.ask("embeddings", model=EMBEDDER, input="A cat")["data"][0]["embedding"])
-            for s in (emulated, server)
-        )
+def test_an_embedding_is_what_it_is_on_this_machine(emulated, server):
+    there, here = (
+        np.array(s.ask("embeddings", model=EMBEDDER, input="A cat")["data"][0]["embedding"])
+        for s in (emulated, server)
+    )
     assert there @ here > 0.999
+
+
+def test_the_first_load_races_and_either_winner_replies_rightly(arm, starters):
+    known = races.recall()
+    with Running(CHAT, "--context=256", **on(arm, "max")) as emulated:
+        assert "Paris" in emulated.ask("completions", **PROMPT, temperature=0)["choices"][0]["text"]
     (new,) = [race for race in races.recall() if race not in known]
     facts = json.loads(cortexlite("doctor", "--json", **on(arm, "max")).stdout)
     assert (facts["platform"], facts["kernels"]) == ("Linux aarch64", "i8mm")
