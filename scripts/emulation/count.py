@@ -24,7 +24,7 @@ SHAPES = ("2048:1", "256:32")  # depth and columns. llvm-mca is slow, so the pro
 # llvm-mca's name for each core, and a processor of qemu's with the same instructions.
 CORES = {"neoverse-n1": "neoverse-n1", "neoverse-v2": "max,sve128=on"}
 LLVM = Path("/usr/lib/llvm-19/bin")  # Debian's llvm-19
-_TARGET = ["--triple=aarch64", "--mattr=+dotprod,+i8mm,+fullfp16,+lse,+rcpc,+sve2"]
+_TARGET = ["--triple=aarch64", "--mattr=+v8.6a,+fullfp16,+sve2"]
 _TRANSLATED = re.compile(rb"^IN:.*\n((?:0x.*\n)+)", re.MULTILINE)
 _INSTRUCTION = re.compile(rb"^0x(\w+):\s+(\w{8})", re.MULTILINE)
 _EXECUTED = re.compile(rb"^Trace [^[]*\[\w+/(\w+)/", re.MULTILINE)
