@@ -37,7 +37,8 @@ class Windows(Foreign):
     def command(self) -> list[str]:
         """A venv's, as a user has. There python.exe is a launcher, and the Python its child."""
         # Wine 8 gives a program no usable handle for output that goes to a file.
-        piped = 'set -o pipefail; wine "$0" "$@" 2>&1 | cat'
+        # And with random addresses, a rare process finds its heap where Wine needs a fixed page.
+        piped = 'set -o pipefail; setarch --addr-no-randomize wine "$0" "$@" 2>&1 | cat'
         return ["bash", "-c", piped, str(self.folder / "venv/Scripts/python.exe")]
 
     def variables(self) -> dict[str, str]:
@@ -52,7 +53,7 @@ class Windows(Foreign):
             # Wine 8 says that it has made a link, and makes none. Most Windows accounts may not.
             "HF_HUB_DISABLE_SYMLINKS": "1",
             "HF_HUB_ETAG_TIMEOUT": "300",  # the host's may be longer than Windows can wait
-            "PYTHONPATH": _in_wine(self.checkout),
+            "PYTHONPATH": "",
             "PYTEST_PLUGINS": "scripts.emulation.windows_tests",
             "PYTHONDONTWRITEBYTECODE": "",
             "OPENBLAS_NUM_THREADS": "1",
@@ -71,6 +72,7 @@ class Windows(Foreign):
             subprocess.run(
                 command, env=os.environ | self.variables(), capture_output=True, check=True
             )
+        (venv / self.site_packages / "checkout.pth").write_text(_in_wine(self.checkout))
         # The tests would fetch llama.cpp's source with pip, which needs a compiler to read it.
         source = fetched()
         if not (link := venv / "share" / source.name).exists():

@@ -24,7 +24,8 @@ def watch(event, arguments):
     if event == "import":
         note(arguments[0].partition(".")[0])
     elif event == "subprocess.Popen":
-        note("spawn")
+        # On Windows, Python 3.11's `platform` asks the shell for the system's version.
+        note("version" if str(arguments[1]).endswith('"ver"') else "spawn")
     elif event == "compile" and arguments[1] == "<template>":
         note("template")
 

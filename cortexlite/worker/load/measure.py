@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 
-import psutil
 from msgspec.structs import replace
 
 from cortexlite.ipc.devices import Placement
@@ -109,6 +108,8 @@ class Measurer:
             return profile
         if not race.layout:
             return replace(profile, llama_products=True)
+        import psutil
+
         # llama.cpp repacks every type that it can, into memory that cannot be paged from the file.
         copied_output = load.sizes.output if load.sizes.tied else 0
         needs = profile.charged + copied_output

@@ -123,8 +123,10 @@ def test_a_suspended_head_drafts_again_once_it_hits(tmp_path):
 
 
 def test_where_drafts_move_bits_it_guesses_the_same_for_a_prompt_that_it_never_saw(tmp_path):
+    path = heads.model(tmp_path / "a.gguf", "mellum")
+
     def guess(*, cached):
-        _, context, head = heads.opened(heads.model(tmp_path / "a.gguf", "mellum"), kernels="llama")
+        _, context, head = heads.opened(path, kernels="llama")
         (sequence,) = job(0, [PROMPT], 1, 100)
         for run in (Run(0, 0, PROMPT[:-1], 0), Run(0, len(PROMPT) - 1, PROMPT[-1:], 1)):
             context.decode([run])
