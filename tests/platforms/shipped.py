@@ -56,7 +56,7 @@ class TestOnOtherMachines:
         with serve([*without_libraries, *command]) as server:
             mapped = mapped_after_a_reply(server)
             assert "vulkan" not in f"{server.log} {list(mapped)}".lower()
-            assert re.search(r"on the CPU.* and avx\w+ kernels", server.log)
+            assert re.search(r"on CPU.* and avx\w+ kernels", server.log)
         assert modules(mapped) & {"cpu-haswell", "cpu-icelake", "cpu-sapphirerapids"}
         assert all(path.is_relative_to(folder) for name, path in mapped.items() if "ggml" in name)
 
@@ -74,7 +74,7 @@ class TestOnOtherMachines:
         assert (SYSTEM / "libvulkan.so.1").exists()
         with serve(command, VK_ICD_FILENAMES="/nowhere") as server:
             assert "vulkan" not in modules(mapped_after_a_reply(server))
-            assert "on the CPU" in server.log and "vulkan" not in server.log.lower()
+            assert "on CPU" in server.log and "vulkan" not in server.log.lower()
 
     def test_with_a_driver_it_serves_on_that_device(self, command, folder):
         (driver,) = CACHE.glob("lavapipe/share/vulkan/icd.d/*")
