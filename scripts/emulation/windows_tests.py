@@ -4,7 +4,8 @@ import pytest
 
 # These need a package or a program that the Python under Wine is not given.
 _NOT_COLLECTED = (
-    "tests/project",
+    "tests/project/test_bench.py",
+    "tests/project/test_wheel.py",
     "tests/server/page",
     "tests/clients/test_agents_sdk.py",
     "tests/clients/test_langchain.py",

@@ -17,6 +17,9 @@ COMMANDS = {
     "bundle": lambda _: print(release.bundle()),
 }
 
+for stream in (sys.stdout, sys.stderr):  # on Windows a pipe would get the ANSI code page
+    stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
 try:
     COMMANDS[sys.argv[1]](sys.argv[2:])
 except Failure as failure:
