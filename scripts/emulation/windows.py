@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from huggingface_hub.constants import HF_HOME
+
 from scripts.emulation.foreign import Foreign, run
 from tests.kit.llama_source import fetched
 
@@ -42,14 +44,13 @@ class Windows(Foreign):
         return ["bash", "-c", piped, str(self.folder / "venv/Scripts/python.exe")]
 
     def variables(self) -> dict[str, str]:
-        hub_home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
         return {
             "WINEPREFIX": str(self.folder / "wine"),
             "WINEDEBUG": "-all",
             # No .NET, no browser and no menu entries. A crash ends its process, with no dialog.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=d",
             "LC_ALL": "C.UTF-8",  # for file names. The ANSI code page is then 1252.
-            "HF_HOME": _in_wine(hub_home),  # the models are fetched once
+            "HF_HOME": _in_wine(Path(HF_HOME)),  # the models are fetched once
             # Wine 8 says that it has made a link, and makes none. Most Windows accounts may not.
             "HF_HUB_DISABLE_SYMLINKS": "1",
             "HF_HUB_ETAG_TIMEOUT": "300",  # the host's may be longer than Windows can wait

@@ -26,6 +26,7 @@ def test_the_api_pages_name_every_route_and_every_field():
     assert {name for name in names if f"`{name}`" not in page} == set()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="they are for a POSIX shell")
 def test_the_api_pages_commands_work(server):
     for command in examples("docs/api.md", "sh", server.url):
         assert "error" not in json.loads(subprocess.check_output(["bash", "-c", command]))
