@@ -38,9 +38,11 @@ class Windows(Foreign):
 
     def command(self) -> list[str]:
         """A venv's, as a user has. There python.exe is a launcher, and the Python its child."""
-        # Wine 8 gives a program no usable handle for output that goes to a file.
-        # And with random addresses, a rare process finds its heap where Wine needs a fixed page.
-        piped = 'set -o pipefail; setarch --addr-no-randomize wine "$0" "$@" 2>&1 | cat'
+        # With random addresses, a rare process finds its heap where Wine needs a fixed page.
+        wine = 'setarch --addr-no-randomize wine "$0" "$@"'
+        # Wine 8 gives a program no usable handle for output that goes to a file, so it gets a pipe.
+        # What is left running in our prefix would hold that open, and is ended.
+        piped = f"set -o pipefail; ({wine}; status=$?; wineserver -k; exit $status) 2>&1 | cat"
         return ["bash", "-c", piped, str(self.folder / "venv/Scripts/python.exe")]
 
     def variables(self) -> dict[str, str]:
