@@ -186,9 +186,12 @@ def test_ctrl_c_reaches_an_app_whose_server_is_still_starting(hub, llama):
     hub.repos["acme/m"], hub.stall_at = {"m.gguf": llama.read_bytes()}, 1000
     app = "import cortexlite; cortexlite.Server('acme/m').start()"
     with spawn([sys.executable, "-c", app], hub.env, stderr=subprocess.PIPE) as process:
-        eventually(lambda: hub.fetched, 120)
-        process.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in process.communicate(timeout=30)[1]
+        try:
+            eventually(lambda: hub.fetched, 120)
+            process.send_signal(signal.SIGINT)
+            assert b"KeyboardInterrupt" in process.communicate(timeout=30)[1]
+        finally:
+            process.kill()  # or a failure would wait for the stalled download
 
 
 def test_ctrl_break_stops_a_server_in_good_order(tmp_path):
