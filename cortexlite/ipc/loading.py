@@ -79,6 +79,11 @@ class Race(Struct):
     ours: Speeds
     theirs: Speeds
 
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """What the result holds for."""
+        return self.machine, self.kind, self.threads
+
     def lost(self, task: Task) -> bool:
         return self.theirs.seconds(task) * _CLEARLY < self.ours.seconds(task)
 

@@ -33,12 +33,9 @@ def lock() -> str:
 
 
 def remember(race: Race) -> None:
-    def entry(of: Race) -> tuple[str, str, int]:
-        return of.machine, of.kind, of.threads
-
     path = home() / "races.json"
     with suppress(CortexliteError), writing(path):
-        others = [old for old in recall() if entry(old) != entry(race)]
+        others = [old for old in recall() if old.key != race.key]
         draft = path.with_suffix(".part")
         draft.write_bytes(msgspec.json.encode(_File(races=[*others, race][-_MOST_ENTRIES:])))
         commit(draft, path)

@@ -34,7 +34,7 @@ def race_for(library: KernelLibrary, load: Load) -> Race | None:
     if kind is None:
         return None
     wanted = machine(library), kind, load.threads
-    if known := [race for race in load.races if (race.machine, race.kind, race.threads) == wanted]:
+    if known := [race for race in load.races if race.key == wanted]:
         return known[0]
     with _in_turn(load.race_lock):
         return run(library, kind, load.threads)

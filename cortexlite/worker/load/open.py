@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cortexlite.ipc.loading import Build, Load, Prices, Probe, Profile, Ready
+from cortexlite.ipc.loading import Build, Load, Prices, Probe, Profile, Race, Ready
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.packer import CARD_PACK, CPU_PACK
 from cortexlite.worker.engine.step_budget import on_cards, on_cpu
@@ -64,15 +64,20 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         why=profile.why,
         context=load.context,
         tokenizer=prompt_builder.describe(),
-        kernels=f"{kernels.name} and llama.cpp's {'repacked' if repack else lost.kind}"
-        if lost
-        else kernels.name,
+        kernels=_kernels_in_words(kernels, lost),
         fallback=kernels.fallback,
         slots=profile.slots,
         prices=prices,
         why_no_head=profile.why_no_head,
     )
     return runner, prompt_builder, ready
+
+
+def _kernels_in_words(kernels: KernelChoice, lost: Race | None) -> str:
+    if not lost:
+        return kernels.name
+    theirs = "repacked" if lost.layout else lost.kind
+    return f"{kernels.name} and llama.cpp's {theirs}"
 
 
 def _rope(load: Load) -> dict[str, int]:
