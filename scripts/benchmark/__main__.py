@@ -91,13 +91,13 @@ def stand_ins(
     only: Annotated[str, typer.Option(help="Only the stand-ins whose name has this in it.")] = "",
     folder: Annotated[Path | None, typer.Option(help="Keep the files, of 10 GB, here.")] = None,
     busy: Annotated[bool, typer.Option("--busy", help="Keep one core busy meanwhile.")] = False,
+    whole: Annotated[bool, typer.Option("--whole", help="Whole models, for a GPU: 40 GB.")] = False,
 ):
     """Race servers on the shapes of real models. Each command has {model} and {port} in it."""
     import stand_ins
 
-    stand_ins.race(
-        dict(server.split("=", 1) for server in servers), rounds, only, folder, busy=busy
-    )
+    commands = dict(server.split("=", 1) for server in servers)
+    stand_ins.race(commands, rounds, only, folder, busy=busy, whole=whole)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Everything that a model does, on cards, against what it does on the CPU.
 
 The cards are virtual, unless TEST_REAL_CARDS is set. `scripts/platforms` sets it.
+Only the tests of real weights need the network.
 """
 
 import json
@@ -48,13 +49,13 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cpu(library, starters):
+def cpu(library):
     with Running(*library) as server:
         yield server
 
 
 @pytest.fixture(scope="module", params=["one card", "part of a card", "two cards"])
-def placed(request, library, starters, tmp_path_factory):
+def placed(request, library, tmp_path_factory):
     """A server, with `where`: the number of cards, and whether they hold every layer."""
     env = {"CORTEXLITE_DEVICE": "auto"}
     if not REAL:
@@ -161,14 +162,14 @@ def test_an_image(placed, cpu):
     check_place(placed, "seeing")
 
 
-def test_real_weights_chat_and_a_seed_holds(placed, cpu):
+def test_real_weights_chat_and_a_seed_holds(starters, placed, cpu):
     assert np.abs(real_scores(placed) - real_scores(cpu)).mean() < REAL_TOLERANCE
     ask = user("What is the capital of France?")
     assert len(placed.chat(CHAT, ask, n=2, max_tokens=6, seed=7)) == 2  # asked twice, and compared
     check_place(placed, CHAT)
 
 
-def test_real_weights_embed_and_rerank(placed, cpu):
+def test_real_weights_embed_and_rerank(starters, placed, cpu):
     texts = ["A cat sat on the mat.", "Shares fell sharply on Monday. " * 8]
 
     def results(server):
