@@ -22,6 +22,12 @@ class InvalidInput(CortexliteError):
     """A request, flag or file cannot be honoured as it stands."""
 
 
+class PromptTooLong(InvalidInput):
+    """It does not fit the context that the model is loaded with."""
+
+    needed_context: int = 0
+
+
 class Unauthorized(CortexliteError):
     """The API key is missing or wrong."""
 
@@ -71,7 +77,7 @@ class Unservable(ModelFailure):
 
 
 KINDS: dict[str, type[CortexliteError]] = {
-    kind.__name__: kind for kind in (*CortexliteError.__subclasses__(), Unservable)
+    kind.__name__: kind for kind in (*CortexliteError.__subclasses__(), PromptTooLong, Unservable)
 }
 """By name, to rebuild an error that has crossed the pipe."""
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from cortexlite.ipc.errors import KINDS, CortexliteError
+from cortexlite.ipc.errors import KINDS, CortexliteError, PromptTooLong
 
 WARNING = "cortexlite warns: "  # starts a line of the worker's stderr that the server should log
 
@@ -34,13 +34,18 @@ class Failed(Struct, tag=True):
     message: str
     param: str | None = None
     code: str | None = None
+    needed_context: int = 0
 
     @classmethod
     def of(cls, error: CortexliteError) -> "Failed":
-        return cls(type(error).__name__, error.message, error.param, error.code)
+        needed = error.needed_context if isinstance(error, PromptTooLong) else 0
+        return cls(type(error).__name__, error.message, error.param, error.code, needed)
 
     def error(self) -> CortexliteError:
-        return KINDS[self.kind](self.message, self.param, self.code)
+        error = KINDS[self.kind](self.message, self.param, self.code)
+        if isinstance(error, PromptTooLong):
+            error.needed_context = self.needed_context
+        return error
 
 
 class Echo(Struct, tag=True):

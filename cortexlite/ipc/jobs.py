@@ -128,6 +128,9 @@ class ModelSettings(Struct, kw_only=True):
     variables: dict[str, Any] = {}
     adapter: Companion | None = None
     scale: float = 1.0
+    # The pool sets this if it could load the model with more context, up to so many tokens. A
+    # prompt that needs more is then refused, never truncated, and the pool sends it again.
+    longest_context: int | None = None
 
 
 class Generate(Struct, tag=True, kw_only=True):

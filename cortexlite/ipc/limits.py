@@ -50,6 +50,9 @@ BUSY_HANG_SECONDS = 300  # one that computes, and never reports
 
 FLUSH_SECONDS = 60  # for a worker that is ending to write its cache to --cache-dir
 
+USUAL_CONTEXT = 32768  # until a request needs more
+POOLED_CONTEXT = 8192  # of an embedder or a reranker
+SMALLEST_CONTEXT = 2048  # a context that was not set shrinks no further to fit
 SLOTS = 128  # sequences that one model runs at once
 LENT_CONNECTIONS = 16  # that 'cortexlite lend' serves at once
 

@@ -189,6 +189,7 @@ class Load(LoadOptions, tag=True, kw_only=True):
     name: str = ""
     profile: Profile | None = None
     fixed_context: bool = False  # the user set the context, so it may not shrink to fit
+    least_context: int = 0  # a request needed this much, so it shrinks no further
     budget: int = 0
     budget_adds_gpus: bool = False  # if so, a card's own memory does not count against it
     neighbours: Neighbours = field(default_factory=Neighbours)

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
@@ -19,13 +19,15 @@ from cortexlite.ipc.errors import (
     InvalidInput,
     ModelFailure,
     Overloaded,
+    PromptTooLong,
     Unavailable,
     Unservable,
 )
-from cortexlite.ipc.jobs import Generate, Job
+from cortexlite.ipc.jobs import Generate, Job, ModelSettings
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
 from cortexlite.pool import prices, races
+from cortexlite.pool.growth import Growth, lengths_for_prompt, longest_context
 from cortexlite.pool.race import race
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
 from cortexlite.pool.room import Room
@@ -61,6 +63,7 @@ class Pool:
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
         self._refused: dict[str, tuple[Resident, str]] = {}  # by name: the last load, and why
         self._room = Room(self._residents, options.pinned)
+        self._growth = Growth(self._plan_with_context)
         self._closed = False
 
     @property
@@ -96,7 +99,35 @@ class Pool:
     def context_of(self, model: Model) -> int:
         if (resident := self.current(model)) and resident.profile:
             return resident.profile.max_length
-        return wanted_context(model.host, self._options_for(model).context)
+        least = self._growth.least_context(model.host)
+        return wanted_context(model.host, self._options_for(model).context, least)
+
+    async def grow(self, model: Model, *lengths: int) -> bool:
+        """Give a model at least the first of these contexts that fits. False if none does.
+
+        One that is loaded with less finishes its requests, and the next request loads it again.
+        """
+        model = model.host
+        if not (longest := longest_context(model, self._options_for(model))):
+            return False
+        allowed = [min(length, longest) for length in lengths]
+        if resident := self.current(model):
+            with resident.in_use(0, None):
+                if (await asyncio.shield(resident.ready)).context >= min(allowed):
+                    return True
+        if not await self._growth.reserve(model, allowed):
+            return False
+        least = self._growth.least_context(model)
+        if (resident := self.current(model)) and resident.promised_context < least:
+            log.info("%s loads again, since a request needs a longer context", model.name)
+            resident.drain(DrainReason.OUTGROWN)
+        return True
+
+    async def _plan_with_context(self, model: Model, context: int) -> Profile:
+        load = await asyncio.to_thread(
+            describe_load, model, self._options_for(model), self._options.memory, context
+        )
+        return await ask_once(self._room.alone(load), Profile)
 
     @asynccontextmanager
     async def run(
@@ -106,7 +137,28 @@ class Pool:
 
         `keep_alive` is how long the model may then idle, in seconds. `size` is the body's bytes.
         """
-        settings, resident = model.settings, self._join(model)
+        longest = longest_context(model.host, self._options_for(model))
+        async with AsyncExitStack() as running:
+            while True:
+                settings = replace(model.settings, longest_context=longest)
+                attempt = self._run(model, job, settings, keep_alive, size)
+                try:
+                    stream = await running.enter_async_context(attempt)
+                    break
+                except PromptTooLong as error:
+                    if not (longest and error.needed_context):
+                        raise
+                    needed = error.needed_context
+                lengths = lengths_for_prompt(needed, self.context_of(model))
+                if needed > longest or not await self.grow(model, *lengths):
+                    longest = None  # so the worker truncates the prompt, or says why it cannot
+            yield stream
+
+    @asynccontextmanager
+    async def _run(
+        self, model: Model, job: Job, settings: ModelSettings, keep_alive: float | None, size: int
+    ) -> AsyncIterator[JobStream]:
+        resident = self._join(model)
         adapter = settings.adapter
         if adapter and resident.adapters.get(adapter.path, adapter) != adapter:
             # The adapter's file has changed, and only the worker's exit frees the old one.
@@ -168,6 +220,7 @@ class Pool:
     async def stop(self, name: str) -> bool:
         """Unload a model once its replies have finished. False if it was not resident."""
         found = [resident for resident in self._residents if resident.model.name == name]
+        self._growth.forget(name)
         for resident in found:
             await resident.unload(DrainReason.STOPPED)
         return bool(found)
@@ -194,7 +247,8 @@ class Pool:
             idle_seconds = resident.idle_seconds  # a request may have set it
             resident.drain(DrainReason.STOPPED)
         self._check_back_off(model.name)
-        resident = Resident(model, self._options_for(model), idle_seconds)
+        least_context = self._growth.least_context(model)
+        resident = Resident(model, self._options_for(model), idle_seconds, least_context)
         self._residents[resident] = asyncio.create_task(self._live(resident))
         return resident
 
@@ -232,7 +286,9 @@ class Pool:
 
     async def _load(self, resident: Resident) -> Worker:
         model = resident.model
-        load = await asyncio.to_thread(describe_load, model, resident.options, self._options.memory)
+        load = await asyncio.to_thread(
+            describe_load, model, resident.options, self._options.memory, resident.least_context
+        )
         if load.cache_dir:  # an earlier worker may still be writing what this one will look for
             for earlier in list(takewhile(lambda other: other is not resident, self._residents)):
                 if earlier.model.name == model.name and not earlier.takes_requests:
@@ -332,6 +388,9 @@ class Pool:
         """Fail its requests with `ending`, and wait for its worker to exit."""
         name, was_loaded = resident.model.name, resident.loaded
         resident.status = ResidentStatus.ENDED
+        # A longer context outlasts an eviction or a reload, but not idleness or a failure.
+        if resident.drain_reasons <= {DrainReason.IDLE}:
+            self._growth.forget(name)
         if isinstance(ending, WorkerCrash) and resident.outdated:
             ending.message = f"{name}'s file was changed while it was loaded. Try again."
         elif isinstance(ending, WorkerCrash):

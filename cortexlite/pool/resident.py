@@ -29,14 +29,18 @@ class ResidentStatus(Enum):
 class DrainReason(Enum):
     STOPPED = auto()  # on request, or to load it with other settings or more room
     IDLE = auto()
+    OUTGROWN = auto()  # a request needs a longer context
     OUTDATED = auto()  # its files or its catalog entry changed
     EVICTED = auto()  # withdrawn if the model that wanted its room gives up
 
 
 class Resident:
-    def __init__(self, model: Model, options: LoadOptions, idle_seconds: float) -> None:
+    def __init__(
+        self, model: Model, options: LoadOptions, idle_seconds: float, least_context: int
+    ) -> None:
         self.model = model
         self.options = options
+        self.least_context = least_context
         self.idle_seconds = idle_seconds  # without a request, before it unloads. May be infinite.
         self.task: Task | None = None  # known once its header has been read
         self.wish: Profile | None = None  # its plan if it had the cards to itself
@@ -79,6 +83,11 @@ class Resident:
     @property
     def takes_requests(self) -> bool:
         return not self.drain_reasons and self.status is not ResidentStatus.ENDED
+
+    @property
+    def promised_context(self) -> int:
+        """The context that it has, or the least that it will have once it is planned."""
+        return self.profile.max_length if self.profile else self.least_context
 
     @property
     def memory(self) -> int:

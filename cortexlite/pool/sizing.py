@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from cortexlite.ipc import limits
 from cortexlite.ipc.devices import device_names, shares
 from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.loading import Load, LoadOptions, LongRope
@@ -15,16 +16,17 @@ from cortexlite.pool.machine import total_memory
 
 MEMORY_SHARE = 0.8  # of the machine's memory, as the default budget
 
-_DEFAULT_CONTEXT = {"generation": 32768, "embedding": 8192, "rerank": 8192}
 
-
-def wanted_context(model: Model, asked: int | None) -> int:
-    context = asked or model.entry.context or _DEFAULT_CONTEXT[model.header.task]
+def wanted_context(model: Model, asked: int | None, least: int = 0) -> int:
+    usual = limits.USUAL_CONTEXT if model.header.task == "generation" else limits.POOLED_CONTEXT
+    context = asked or model.entry.context or max(usual, least)
     return min(context, model.header.number("context_length") or context)
 
 
-def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Load:
-    """A flag overrides the catalog's setting."""
+def describe_load(
+    model: Model, options: LoadOptions, budget: int | None, least_context: int = 0
+) -> Load:
+    """A flag overrides the catalog's setting, and either overrides `least_context`."""
     header, entry = model.header, model.entry
     projector, why_no_vision, draft = None, "", model.usable_draft
     try:
@@ -32,7 +34,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
     except Unservable as error:
         why_no_vision = error.message
     settled: dict[str, Any] = {
-        "context": wanted_context(model, options.context),
+        "context": wanted_context(model, options.context, least_context),
         "gpu_layers": _setting(options.gpu_layers, entry.gpu_layers),
         "devices": _setting(options.devices, device_names(entry.device)),
         "tensor_split": _setting(
@@ -50,6 +52,7 @@ def describe_load(model: Model, options: LoadOptions, budget: int | None) -> Loa
         name=model.name,
         task=header.task,
         fixed_context=bool(options.context or model.entry.context),
+        least_context=least_context,
         budget=int(MEMORY_SHARE * total_memory()) if budget is None else budget,
         budget_adds_gpus=budget is None,
         races=races.recall(),

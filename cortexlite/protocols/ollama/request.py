@@ -124,6 +124,10 @@ class Generation(ModelUse, kw_only=True):
     truncate: bool | None = None
     _debug_render_only: Unsupported = None
 
+    @property
+    def num_ctx(self) -> int:
+        return int((self.options or Options()).num_ctx or 0)
+
     def _chat(
         self, messages: list[Message], tools: list[Tool], truncate: bool | None = None
     ) -> Chat:
@@ -190,8 +194,7 @@ class OllamaChatRequest(Generation, kw_only=True):
         truncate = self.truncate
         if truncate is None:
             # A client whose `num_ctx` exceeds the real context gets an error, not a silent loss.
-            expected = (self.options or Options()).num_ctx or 0
-            truncate = catalog_truncate is not False and expected <= context
+            truncate = catalog_truncate is not False and self.num_ctx <= context
         return self._job(
             continue_last_reply(self._chat(messages, tools, truncate)), param="messages"
         )

@@ -3,7 +3,9 @@
 import asyncio
 from typing import NoReturn
 
+from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.models.model import Model
 from cortexlite.protocols.ollama import models
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.ollama.models import (
@@ -24,6 +26,7 @@ from cortexlite.protocols.ollama.reply import (
 from cortexlite.protocols.ollama.request import (
     EmbedRequest,
     GenerateRequest,
+    Generation,
     ModelUse,
     OldEmbedRequest,
     OllamaChatRequest,
@@ -44,6 +47,7 @@ async def chat(exchange: Exchange, request: OllamaChatRequest) -> Generated | No
     if not request.messages:
         return reply.empty(await _load_or_unload(exchange, request))
     model = await exchange.service.model(request.model, "generation")
+    await _grow(exchange, model, request)
     job = request.to_job(names, exchange.service.pool.context_of(model), model.entry.truncate)
     stream = request.stream is not False
     await generate(exchange, model, job, reply, stream=stream, keep_alive=request.idle_seconds)
@@ -57,6 +61,7 @@ async def complete(exchange: Exchange, request: GenerateRequest) -> Generated | 
     if not (request.prompt or request.suffix or request.images):
         return reply.empty(await _load_or_unload(exchange, request))
     model = await exchange.service.model(request.model, "generation")
+    await _grow(exchange, model, request)
     job = request.to_job(has_template=bool(model.template))
     stream = request.stream is not False
     await generate(exchange, model, job, reply, stream=stream, keep_alive=request.idle_seconds)
@@ -158,5 +163,11 @@ async def _load_or_unload(exchange: Exchange, request: ModelUse) -> str:
         return "unload"
     model = await service.model(request.model)
     exchange.model = model.name
+    await _grow(exchange, model, request)
     await service.pool.start(model, keep_alive=request.idle_seconds)
     return "load"
+
+
+async def _grow(exchange: Exchange, model: Model, request: ModelUse) -> None:
+    if isinstance(request, Generation) and request.num_ctx > limits.SMALLEST_CONTEXT:
+        await exchange.service.pool.grow(model, request.num_ctx)

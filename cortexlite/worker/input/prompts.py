@@ -9,7 +9,7 @@ from os.path import commonprefix
 from msgspec.structs import replace
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import InvalidInput
+from cortexlite.ipc.errors import InvalidInput, PromptTooLong
 from cortexlite.ipc.events import Text, Tokens
 from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, ModelSettings, Tokenize
 from cortexlite.ipc.loading import Load
@@ -27,6 +27,7 @@ from cortexlite.worker.toolcalls.history import turn_starts, without_oldest
 # Without vision, this replaces an image in a tool's result. An error would end an agent's loop.
 _IMAGE_NOTICE = "[An image, which this model cannot see.]"
 _COUNTED_CONTEXTS = 8  # the error for a prompt up to this many contexts long has its exact length
+_LEAST_REPLY = 1024  # a context that can grow does so, sooner than leave a reply fewer tokens
 
 
 class PromptBuilder:
@@ -58,6 +59,8 @@ class PromptBuilder:
         }
 
     def prompts(self, job: Generate, settings: ModelSettings) -> list[Prompt]:
+        if (settings.longest_context or 0) <= self._context:
+            settings = replace(settings, longest_context=None)
         grammar = None
         if job.constraint and not isinstance(job.prompts[0], Chat):
             rules = Rules({})
@@ -73,26 +76,30 @@ class PromptBuilder:
         if isinstance(given, Chat):
             prompt = self._chat_prompt(given, job, settings, where)
         else:
-            tokens = self._after_earlier(self._completion_tokens(given, job, where), job)
+            tokens = self._after_earlier(self._completion_tokens(given, job, settings, where), job)
             prompt = Prompt(tokens, plain_text, text_grammar)
-            if self._may_cut(prompt, job):
+            if self._may_cut(prompt, job, settings):
                 prompt = self._cut(prompt, job)
         if not prompt.tokens:
             raise InvalidInput(
                 f"'{where}' is empty, and this model has no BOS token to start from.", job.param
             )
         shortest_reply = 0 if job.max_tokens == 0 else 1
-        if len(prompt.tokens) + shortest_reply > self._context:
-            raise self._too_long(len(prompt.tokens), where, job.param)
+        needed = len(prompt.tokens) + shortest_reply
+        if shortest_reply and (longest := settings.longest_context) and needed <= longest:
+            needed = min(len(prompt.tokens) + min(self._reply_room(job), _LEAST_REPLY), longest)
+        if needed > self._context:
+            raise self._too_long(len(prompt.tokens), needed, where, job.param)
         return prompt
 
     def _chat_prompt(
         self, chat: Chat, job: Generate, settings: ModelSettings, where: str
     ) -> Prompt:
-        check = partial(self._check_text, where=where, param=job.param, room=self._most_read(job))
+        room = self._most_read(job, settings)
+        check = partial(self._check_text, where=where, param=job.param, room=room)
         encoder = self._chat_encoder(settings.template)
         chat, images = self._extract_images(_with_settings(chat, settings))
-        if chat.truncate:
+        if chat.truncate and not settings.longest_context:
             render = partial(encoder.render, check_length=partial(check, room=self._context))
             chat = self._truncate(chat, job, render, images)
         prompt = encoder.encode(chat, job.constraint, check)
@@ -103,7 +110,7 @@ class PromptBuilder:
         )
         if images:
             prompt = _with_images(prompt, images)
-        if self._may_cut(prompt, job):
+        if self._may_cut(prompt, job, settings):
             other = self._with_bos(encoder.render(_with_other_ending(chat), check))
             prompt = self._cut(prompt, job, len(commonprefix([other, tokens])))  # noqa: RUF071
         if prompt.slices and prompt.slices[-1].end == len(prompt.tokens):
@@ -194,9 +201,9 @@ class PromptBuilder:
         found = bisect_left(starts[:-1], True, key=lambda index: fits(start_at(index), reply))
         return start_at(starts[found])
 
-    def _may_cut(self, prompt: Prompt, job: Generate) -> bool:
+    def _may_cut(self, prompt: Prompt, job: Generate, settings: ModelSettings) -> bool:
         """Whether the prompt is too long, and the job would rather lose its middle than fail."""
-        too_long = len(prompt.tokens) >= self._context
+        too_long = len(prompt.tokens) >= self._context and not settings.longest_context
         return too_long and job.cut_after is not None and not prompt.slices
 
     def _cut(self, prompt: Prompt, job: Generate, opening: int = 0) -> Prompt:
@@ -218,13 +225,17 @@ class PromptBuilder:
         """The tokens to keep free for the reply, when we choose how much of a prompt to keep."""
         return min(job.max_tokens or self._context, self._context // 8 + 1)
 
-    def _completion_tokens(self, given: str | list[int], job: Generate, where: str) -> list[int]:
+    def _completion_tokens(
+        self, given: str | list[int], job: Generate, settings: ModelSettings, where: str
+    ) -> list[int]:
         vocabulary, suffix = self._vocabulary, job.suffix
         # An empty suffix asks for fill-in-the-middle only where that is possible.
         if suffix == "" and job.files is None and (job.echo or vocabulary.fim is None):
             suffix = None
         if isinstance(given, str):
-            self._check_text(given + (suffix or ""), where, job.param, self._most_read(job))
+            self._check_text(
+                given + (suffix or ""), where, job.param, self._most_read(job, settings)
+            )
             tokens = vocabulary.encode(given, special=suffix is None)
         else:
             vocabulary.check(given, f"'{where}'", "prompt")
@@ -241,30 +252,43 @@ class PromptBuilder:
         lacks_it = self._vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_it and bos is not None else tokens
 
-    def _most_read(self, job: Generate) -> int:
+    def _most_read(self, job: Generate, settings: ModelSettings) -> int:
         """The most tokens of a prompt that is tokenized whole: to cut it, or to say its length."""
         most = limits.TOKENIZE_TOKENS
         if job.cut_after is None:
             most = min(most, _COUNTED_CONTEXTS * self._context)
-        return max(most, self._context)
+        return max(most, settings.longest_context or self._context)
 
     def _check_text(self, text: str, where: str, param: str, room: int) -> None:
         if floor := self._vocabulary.too_many_tokens(text, room):
-            raise self._too_long(floor, where, param, exact=False)
+            raise self._too_long(floor, floor + 1, where, param, exact=False)
 
-    def _too_long(self, tokens: int, where: str, param: str, *, exact: bool = True) -> InvalidInput:
+    def _too_long(
+        self, tokens: int, needed: int, where: str, param: str, *, exact: bool = True
+    ) -> PromptTooLong:
         """Anthropic's clients read the numbers from "N tokens > M maximum", to shorten a chat."""
         most = min(self._context, tokens - 1)  # a prompt that just fits leaves no room to reply
-        way_out = "Shorten it."
-        if self._context < (trained := self._model.trained_context):
+        trained = self._model.trained_context
+        if self._context >= trained:
+            way_out = "Shorten it."
+        elif self._load.fixed_context:
             way_out = f"Shorten it, or serve with a larger --context (up to {trained})."
-        return InvalidInput(
+        elif needed > trained:
+            way_out = f"Shorten it: the context can grow only to {trained}."
+        else:
+            way_out = (
+                "A context that long does not fit in memory. Shorten it, serve with --kv-cache "
+                "q8_0, or raise --memory."
+            )
+        error = PromptTooLong(
             f"The prompt is too long: {'' if exact else 'at least '}{tokens} tokens > {most} "
             f"maximum. This model's context holds {self._context}, for '{where}' and the reply "
             f"together. {way_out}",
             param,
             "context_length_exceeded",
         )
+        error.needed_context = needed
+        return error
 
 
 def _with_settings(chat: Chat, settings: ModelSettings) -> Chat:

@@ -21,6 +21,7 @@ _SHAPE_NO_CELL = {
     # These only lead to the profile, whose outcome is in the key.
     "profile",
     "fixed_context",
+    "least_context",
     "budget",
     "budget_adds_gpus",
     "neighbours",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cortexlite.ipc import limits
 from cortexlite.ipc.devices import CardUse, Device, Placement
 from cortexlite.ipc.errors import NoSpace, format_size
 from cortexlite.ipc.loading import Layer, Load, Profile
@@ -26,8 +27,7 @@ _NEGLIGIBLE_STATES = 2**24  # or until their states take no more than these byte
 # All slots' recurrent states or sliding windows may take this, or an eighth of the weights if more.
 _STATES_BYTES = 2**29
 _SPARE_FOR_STATES = 0.25  # or this share of what is left of a card that holds the whole model
-_SMALLEST_CONTEXT = 2048  # a context shrinks no further to fit the memory budget
-_SMALLEST_FOR_GPU = 4096  # nor below this to fit the GPU: layers go to the CPU instead
+_SMALLEST_FOR_GPU = 4096  # a context shrinks no further to fit the GPU: layers go to the CPU
 _WORTH_LARGER_BATCHES = 2**26  # bytes of weights in host memory
 _BORROWED_FOR_BATCHES = 2**28  # from each card's reserve, so that larger batches cost no weights
 _FEWEST_OUTPUTS = 8
@@ -68,7 +68,7 @@ class Fit:
 
     def profile(self) -> Profile:
         load = self._load
-        for context in self._halved(load.context, _SMALLEST_CONTEXT):
+        for context in self._halved(load.context, limits.SMALLEST_CONTEXT):
             plan = self._on_cards(context) if self._cards else None
             profile = self._profile(plan or self._on_cpu(context), context)
             if profile.charged <= load.budget:
@@ -110,6 +110,7 @@ class Fit:
 
     def _halved(self, context: int, smallest: int) -> Iterator[int]:
         """The contexts to try, longest first. One that was asked for does not shrink."""
+        smallest = max(smallest, self._load.least_context)
         yield context
         while context > smallest and not self._load.fixed_context:
             yield (context := max(context // 2, smallest))
