@@ -140,7 +140,7 @@ class InputFile:
         file.seek(0)
         for line in count(1):
             start = file.tell()
-            if not (text := file.readline(limits.IMAGE_BODY_BYTES + 1)):
+            if not (text := file.readline(limits.MEDIA_BODY_BYTES + 1)):
                 return
             rest = text
             while rest and not rest.endswith(b"\n"):  # skip the rest of an overlong line
@@ -157,8 +157,8 @@ class InputFile:
 def _parse(number: int, line: int, text: bytes) -> tuple[Request, dict[str, Any]]:
     custom_id = None
     try:
-        if len(text) > limits.IMAGE_BODY_BYTES:
-            raise ValueError(f"it is longer than {limits.IMAGE_BODY_BYTES} bytes")
+        if len(text) > limits.MEDIA_BODY_BYTES:
+            raise ValueError(f"it is longer than {limits.MEDIA_BODY_BYTES} bytes")
         text = replace_lone_surrogates(text)
         custom_id = msgspec.json.decode(text, type=_LineId).custom_id
         given = msgspec.json.decode(text, type=_Line)

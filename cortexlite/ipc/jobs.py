@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert, field, structs
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.loading import Companion
+from cortexlite.ipc.loading import Companion, MediaKind
 
 UNLIMITED = 2**31  # a `max_tokens` with no limit. None would let the catalog set one.
 
@@ -69,10 +69,17 @@ class ToolCall(Struct):
     arguments: str
 
 
-class Image(Struct):
-    source: str  # as the client sent it, which may be no image at all
+class Media(Struct):
+    """An image or an audio clip."""
+
+    source: str  # as the client sent it, which may be neither
     where: str  # the request's name for it, for errors
     at: int = 0  # characters of its message's content that come before it
+    kind: MediaKind = "image"
+
+    @property
+    def noun(self) -> str:
+        return "an image" if self.kind == "image" else "audio"
 
 
 class Message(Struct):
@@ -82,7 +89,7 @@ class Message(Struct):
     calls: list[ToolCall] = []
     call_id: str = ""
     name: str = ""
-    images: list[Image] = []
+    media: list[Media] = []
 
 
 class Constraint(Struct):
@@ -112,8 +119,8 @@ class Chat(Struct):
     keep_systems: bool = False  # truncation keeps every system message, not just the opening ones
 
     @property
-    def images(self) -> list[Image]:
-        return [image for message in self.messages for image in message.images]
+    def media(self) -> list[Media]:
+        return [one for message in self.messages for one in message.media]
 
 
 class ModelSettings(Struct, kw_only=True):

@@ -1,7 +1,7 @@
 """Every limit on what a client may bring. docs/deploy.md lists them for users."""
 
 BODY_BYTES = 16 * 2**20
-IMAGE_BODY_BYTES = 64 * 2**20  # on a server with a model that sees
+MEDIA_BODY_BYTES = 64 * 2**20  # on a server with a model that sees or hears
 BODY_SECONDS = 60
 HEADER_SECONDS = 15
 SMALL_BYTES = 2**18  # a request this small never waits for a larger one
@@ -9,6 +9,7 @@ RECEIVING_BYTES = 128 * 2**20  # of all the larger bodies that are still arrivin
 NESTING = 128
 JSON_CONTAINERS = 200_000
 JSON_VALUES = 1_500_000
+FORM_FIELDS = 1024
 
 CHOICES = 128
 SEQUENCES = 2048  # prompts times choices in one request
@@ -19,8 +20,9 @@ STOP_CHARS = 1024
 TOP_LOGPROBS = 20
 ECHOED = 2**20  # prompt tokens, times choices, times one more than the alternatives
 LISTED = 2**23  # generated tokens and their alternatives, in a reply that is not streamed
-IMAGES = 100
-IMAGE_BYTES = 40 * 2**20
+MEDIA = 100  # images and audio clips
+MEDIA_BYTES = 40 * 2**20  # of each one's file
+AUDIO_SECONDS = 1800  # of all the clips in a request
 IMAGE_PIXELS = 120 * 10**6
 IMAGE_SIDE = 2**16 - 1  # as in JPEG and GIF. Each row costs memory of its own.
 IMAGE_MEMORY = 400 * 10**6  # to decode one. Scaling it takes about 80 MB more.

@@ -8,6 +8,7 @@ from cortexlite.ipc.devices import CardUse, Device, Neighbours, Placement
 from cortexlite.ipc.events import Failed
 
 Task = Literal["generation", "embedding", "rerank"]
+MediaKind = Literal["image", "audio"]
 KVType = Literal["f16", "q8_0", "q4_0"]
 Kernels = Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512", "dotprod", "i8mm"]
 
@@ -202,8 +203,9 @@ class Load(LoadOptions, tag=True, kw_only=True):
     identity: str = ""  # changes whenever the model's files do
     long_rope: LongRope | None = None
     projector: Companion | None = None
+    media: list[MediaKind] = []  # that the projector takes
     needs_projector: bool = False  # the catalog names one, so a bad one fails the load
-    why_no_vision: str = ""  # why there is no projector
+    why_no_projector: str = ""
     draft: Companion | None = None
 
 

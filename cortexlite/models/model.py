@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cortexlite.ipc.errors import Unservable
 from cortexlite.ipc.jobs import ModelSettings, Sampling
-from cortexlite.ipc.loading import HeadSizes, Layer, Sizes
+from cortexlite.ipc.loading import HeadSizes, Layer, MediaKind, Sizes
 from cortexlite.models.catalog import CatalogEntry
 from cortexlite.models.gguf.companions import (
     check_adapter,
@@ -17,6 +17,7 @@ from cortexlite.models.gguf.companions import (
     companion,
     find_projector,
     identity,
+    media_of,
 )
 from cortexlite.models.gguf.header import Header, read_header
 
@@ -161,7 +162,7 @@ class Model:
     @property
     def companions(self) -> list[Path]:
         """The other files that its worker opens."""
-        projector = self.projector if self.sees else None
+        projector = self.projector if self.media else None
         draft = self.usable_draft
         return [*filter(None, [projector]), *(draft.files if draft else ())]
 
@@ -194,13 +195,18 @@ class Model:
         return find_projector(self.files[0], self.header)
 
     @property
-    def sees(self) -> bool:
+    def media(self) -> list[MediaKind]:
+        """What it takes besides text."""
         try:
             if self.preview and self.preview.sees and self.entry.projector is None:
-                return True
-            return self.projector is not None
+                return ["image"]
+            return media_of(projector) if (projector := self.projector) else []
         except Unservable:
-            return False
+            return []
+
+    @property
+    def sees(self) -> bool:
+        return "image" in self.media
 
     @property
     def settings(self) -> ModelSettings:
@@ -259,4 +265,5 @@ class Model:
             return [self.header.task]
         if not self.template:
             return ["completion"]
-        return ["completion", "chat", "tools", *(["vision"] if self.sees else [])]
+        senses = ["vision" if kind == "image" else kind for kind in self.media]
+        return ["completion", "chat", "tools", *senses]

@@ -86,7 +86,7 @@ class Pool:
         hosts = {(model.host.name, model.files) for model in offered}
         for resident in self._residents:
             gone = (resident.model.name, resident.model.files) not in hosts
-            if resident.takes_requests and (gone or resident.outdated or resident.gained_sight):
+            if resident.takes_requests and (gone or resident.outdated or resident.gained_projector):
                 log.warning("%s has been changed or removed, so it unloads", resident.model.name)
                 resident.drain(DrainReason.OUTDATED)
 
@@ -358,7 +358,7 @@ class Pool:
                 measurer.kill(ModelFailure("It has measured the model."))
                 await measurer.exited()
             if load.projector:
-                worker.queue_limit *= 4  # requests with images are larger
+                worker.queue_limit *= 4  # requests with images or audio are larger
             spare = load.budget - self._room.committed
             load = replace(
                 load,

@@ -61,7 +61,7 @@ class Resident:
         self._changed = asyncio.Event()
         self._files = [*model.files, *model.companions]
         self._identity = identity(*self._files)
-        self._sees = model.sees
+        self._media = model.media
         self._waiting_bytes = 0
 
     @property
@@ -115,9 +115,9 @@ class Resident:
             return True
 
     @property
-    def gained_sight(self) -> bool:
+    def gained_projector(self) -> bool:
         """Whether a projector has been put in place since it was loaded without one."""
-        return not self._sees and self.model.sees
+        return not self._media and bool(self.model.media)
 
     @property
     def seconds_left(self) -> float:

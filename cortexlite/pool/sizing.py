@@ -28,11 +28,11 @@ def describe_load(
 ) -> Load:
     """A flag overrides the catalog's setting, and either overrides `least_context`."""
     header, entry = model.header, model.entry
-    projector, why_no_vision, draft = None, "", model.usable_draft
+    projector, why_no_projector, draft = None, "", model.usable_draft
     try:
         projector = model.projector
     except Unservable as error:
-        why_no_vision = error.message
+        why_no_projector = error.message
     settled: dict[str, Any] = {
         "context": wanted_context(model, options.context, least_context),
         "gpu_layers": _setting(options.gpu_layers, entry.gpu_layers),
@@ -61,8 +61,9 @@ def describe_load(
         identity=model.identity,
         long_rope=_long_rope(header),
         projector=companion(projector) if projector else None,
+        media=model.media,
         needs_projector=bool(entry.projector and projector),
-        why_no_vision=why_no_vision,
+        why_no_projector=why_no_projector,
         draft=companion(*draft.files) if draft and options.speculate else None,
     )
 

@@ -8,7 +8,7 @@ import msgspec
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, did_you_mean
-from cortexlite.ipc.jobs import Chat, Constraint, Generate, Image, Message, Tool, ToolCall
+from cortexlite.ipc.jobs import Chat, Constraint, Generate, Media, Message, Tool, ToolCall
 
 Schema = dict[str, Any]
 
@@ -56,7 +56,7 @@ def hosted_tool_error(name: str) -> InvalidInput:
 
 
 def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
-    """Refuse a part that is neither text nor an image, unless it is in a tool's result.
+    """Refuse a part that is of no kind that models take, unless it is in a tool's result.
 
     There a note replaces the part, because an error would end an agent's loop.
     """
@@ -69,21 +69,21 @@ def attachment_placeholder(kind: str, where: str, *, in_result: bool) -> str:
     return "[An attachment, which this model cannot see.]"
 
 
-def build_message(role: Any, parts: list[str | Image]) -> Message:
-    """Join the parts, with a line break between adjacent texts. Images keep their positions."""
-    texts, images = [], []
+def build_message(role: Any, parts: list[str | Media]) -> Message:
+    """Join the parts, with a line break between adjacent texts. Media keep their positions."""
+    texts, media = [], []
     length = 0
     for before, part in zip([None, *parts], parts, strict=False):
         if isinstance(part, str):
             texts.append("\n" + part if isinstance(before, str) else part)
             length += len(texts[-1])
         elif role in ("user", "tool"):
-            images.append(Image(part.source, part.where, length))
+            media.append(msgspec.structs.replace(part, at=length))
         else:
             raise InvalidInput(
-                f"'{part.where}' is an image, which only a user or a tool can send.", part.where
+                f"'{part.where}' is {part.noun}, which only a user or a tool can send.", part.where
             )
-    return Message(role, "".join(texts), images=images)
+    return Message(role, "".join(texts), media=media)
 
 
 def make_chat(messages: list[Message], tools: list[Tool], use: ToolUse, **fields: Any) -> Chat:

@@ -42,16 +42,20 @@ def decode(body: bytes, kind: type[_T]) -> _T:
                 return msgspec.json.decode(body, type=kind)
         return msgspec.convert(respelled(msgspec.json.decode(body), kind), kind, str_keys=True)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error)[:1000].partition(" - at ")
-        where = re.search(r"`\$\.(.*?)(\[\.\.\.\])?`", path)
-        missing = re.search("missing required field `(.*?)`", problem)
-        param = ".".join(found[1] for found in (where, missing) if found)
-        subject = f"'{param}'" if param else "The request"
-        verdict = "is missing" if missing else f"is not valid: {problem}"
-        hint = " /docs lists the values." if "enum" in problem else ""
-        raise InvalidInput(f"{subject} {verdict}.{hint}", param or None) from None
+        raise invalid_field(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"The body is not valid JSON: {error}.") from None
+
+
+def invalid_field(error: msgspec.ValidationError) -> InvalidInput:
+    problem, _, path = str(error)[:1000].partition(" - at ")
+    where = re.search(r"`\$\.(.*?)(\[\.\.\.\])?`", path)
+    missing = re.search("missing required field `(.*?)`", problem)
+    param = ".".join(found[1] for found in (where, missing) if found)
+    subject = f"'{param}'" if param else "The request"
+    verdict = "is missing" if missing else f"is not valid: {problem}"
+    hint = " /docs lists the values." if "enum" in problem else ""
+    return InvalidInput(f"{subject} {verdict}.{hint}", param or None)
 
 
 def _check_shape(body: bytes) -> None:

@@ -9,7 +9,7 @@ from cortexlite import __version__
 from cortexlite.ipc import limits
 from cortexlite.ipc.events import Delta, Event, Finished
 from cortexlite.ipc.jobs import Generate, Sampling
-from cortexlite.ipc.loading import Ready
+from cortexlite.ipc.loading import MediaKind, Ready
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 from cortexlite.protocols.openai.options import Count, GenerationOptions, TokenLimit
 from cortexlite.protocols.reply import Accumulator, Reply, join_deltas, sse, timings
@@ -111,7 +111,9 @@ class Properties(Struct):
     build_info: str = f"cortexlite {__version__}"
 
 
-def properties(name: str, file: str, sampling: Sampling, ready: Ready, *, sees: bool) -> Properties:
+def properties(
+    name: str, file: str, sampling: Sampling, ready: Ready, media: list[MediaKind]
+) -> Properties:
     return Properties(
         model_alias=name,
         model_path=file,
@@ -120,5 +122,5 @@ def properties(name: str, file: str, sampling: Sampling, ready: Ready, *, sees: 
         chat_template=ready.tokenizer["chat_template"] or "",
         bos_token=ready.tokenizer["bos_token"] or "",
         eos_token=ready.tokenizer["eos_token"] or "",
-        modalities={"vision": sees, "audio": False},
+        modalities={"vision": "image" in media, "audio": "audio" in media},
     )

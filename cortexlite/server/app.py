@@ -71,7 +71,7 @@ def _route_handler(route: Route) -> HTTPRouteHandler:
         }
         if "id" in request.path_params:
             parameters["id"] = request.path_params["id"].removeprefix("/")
-        body = [await exchange.read(route.body)] if route.body else []
+        body = [await exchange.read(route.body, form=route.form)] if route.body else []
 
         # Litestar runs a returned ASGI app as the response, which leaves the sending to us.
         async def answer(scope: Any, receive: Any, send: Any) -> None:

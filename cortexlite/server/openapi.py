@@ -96,7 +96,10 @@ def _operation(route: Route, content_of: dict[Any, Any], events: str | None) -> 
         },
     }
     if route.body is not None:
-        operation["requestBody"] = {"required": True, "content": content_of[route.body]}
+        content = content_of[route.body]
+        if route.form:
+            content = {"multipart/form-data": content["application/json"]}
+        operation["requestBody"] = {"required": True, "content": content}
     return operation
 
 

@@ -45,7 +45,7 @@ class Service:
     conversions: Conversions = field(default_factory=Conversions)
     phase: Literal["starting", "ok", "draining"] = "starting"
     _known: list[Model] = field(default_factory=list)
-    _sees: bool | None = None
+    _takes_media: bool | None = None
     _scanning: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -76,11 +76,11 @@ class Service:
                     self.tiktoken = await asyncio.to_thread(load_tiktoken, self.library)
 
     async def body_limit(self) -> int:
-        """The most bytes in a request. It is higher if any model takes images."""
-        if self._sees is None:
+        """The most bytes in a request. It is higher if any model takes images or audio."""
+        if self._takes_media is None:
             models = self._known or await self.models()
-            self._sees = await asyncio.to_thread(any, (model.sees for model in models))
-        return limits.IMAGE_BODY_BYTES if self._sees else limits.BODY_BYTES
+            self._takes_media = await asyncio.to_thread(any, (model.media for model in models))
+        return limits.MEDIA_BODY_BYTES if self._takes_media else limits.BODY_BYTES
 
     async def servable_models(self) -> list[Model]:
         models = await self.models()
@@ -208,7 +208,7 @@ class Service:
                 log.info("Read the catalog again")
                 for problem in library.catalog.problems:
                     log.warning("%s", problem)
-            self._known, self._sees = self.selection.offered(), None
+            self._known, self._takes_media = self.selection.offered(), None
             return self._known
 
 

@@ -1,6 +1,6 @@
 """Prepares jobs on threads of their own, so that the step loop never waits for one.
 
-That covers all slow work which needs no llama.cpp context: templates, tokenizing, images, grammars.
+That covers all slow work which needs no llama.cpp context: templates, tokenizing, media, grammars.
 """
 
 import sys
@@ -27,7 +27,7 @@ from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner, Start, failure
 
 # Each kind of job has its own lane, so that a quick one never waits behind a slow one.
-_LANE_THREADS = {"small": 1, "grammar": 2, "slow": 2, "images": 2}
+_LANE_THREADS = {"small": 1, "grammar": 2, "slow": 2, "media": 2}
 # A job's size does not tell its cost. One that takes longer than this in a quick lane, while other
 # jobs are there, starts again in the slow lane.
 _QUICK_LANES = ("small", "grammar")
@@ -113,8 +113,8 @@ class Intake:
 
 def _lane(job: Job, size: int) -> str:
     prompt = job.prompts[0] if isinstance(job, Generate) else getattr(job, "prompt", None)
-    if isinstance(prompt, Chat) and prompt.images:
-        return "images"
+    if isinstance(prompt, Chat) and prompt.media:
+        return "media"
     if size > limits.SMALL_BYTES:
         return "slow"
     return "grammar" if isinstance(job, Generate) and job.has_grammar else "small"

@@ -255,9 +255,9 @@ def test_an_image_goes_where_its_mark_is():
     turn = OllamaTurn("user", "a [img] b [img] c [img]", images=["X", "Y"])
     message = turn.to_message(ToolNames([]), "")
     assert message.content == "a  b  c [img]"
-    assert [(image.source, image.at) for image in message.images] == [("X", 2), ("Y", 5)]
+    assert [(image.source, image.at) for image in message.media] == [("X", 2), ("Y", 5)]
     message = OllamaTurn("user", "a [img]", images=["X", "Y"]).to_message(ToolNames([]), "")
-    assert [(image.source, image.at) for image in message.images] == [("Y", 0), ("X", 2)]
+    assert [(image.source, image.at) for image in message.media] == [("Y", 0), ("X", 2)]
 
 
 def test_dimensions_can_only_shorten_a_vector(server):

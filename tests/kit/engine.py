@@ -75,7 +75,7 @@ class Cells:
             self.decoded += len(tokens)
         return np.eye(4, dtype=np.float32)[rows]
 
-    def decode_image(self, slot, position, rows):
+    def decode_media(self, slot, position, rows):
         """Each row stands for the token that it holds."""
         first = position + int(rows.origin[0, 0])
         self.decode([Run(slot, first, rows.embeddings[:, 0].astype(int).tolist(), 0)])

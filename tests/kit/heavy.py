@@ -54,7 +54,7 @@ def _images(*pictures):
 
 def _heaviest_file():
     file = saved(plain("red", (6000, 4000)), "JPEG")
-    return file + bytes(limits.IMAGE_BYTES - 4 - len(file))
+    return file + bytes(limits.MEDIA_BYTES - 4 - len(file))
 
 
 _KINDS = {

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from cortexlite.ipc.loading import Prices
-from tests.kit import heads, images, tiny
+from tests.kit import audio, heads, images, tiny
 from tests.kit.cards import Cards
 from tests.kit.scores import REAL_TOLERANCE, real_scores
 from tests.kit.server import CHAT, EMBEDDER, RERANKER, Running, cortexlite, user, with_prices
@@ -40,6 +40,7 @@ def library(tmp_path_factory):
     tiny.random_model(folder / "twin.gguf", "lfm2")
     heads.model(folder / "headed.gguf")
     tiny.seeing(folder / "seeing")
+    audio.hearing(folder / "hearing")
     tiny.adapter(tuning := tmp_path_factory.mktemp("adapter") / "tuning.gguf")
     (catalog := folder / "models.toml").write_text(
         f"[models.tuned]\nbase = 'llama.gguf'\nadapter = '{tuning}'\n"
@@ -160,6 +161,13 @@ def test_an_image(placed, cpu):
         assert first_token(placed, colour) == pytest.approx(first_token(cpu, colour), abs=TOLERANCE)
     assert first_token(placed, "red") != first_token(placed, "blue")
     check_place(placed, "seeing")
+
+
+def test_audio(placed, cpu):
+    body = audio.compared_request([audio.tone(seconds=20)]) | {"model": "hearing", "max_tokens": 1}
+    own, expected = (audio.scores(s.ask("chat/completions", **body)) for s in (placed, cpu))
+    assert own["logprobs"][1:] == pytest.approx(expected["logprobs"][1:], abs=TOLERANCE)
+    check_place(placed, "hearing")
 
 
 def test_real_weights_chat_and_a_seed_holds(starters, placed, cpu):

@@ -18,7 +18,7 @@ def square(bytes_per_pixel, file_bytes=0):
 
 
 def padded(file):
-    return file + bytes(limits.IMAGE_BYTES - 4 - len(file))
+    return file + bytes(limits.MEDIA_BYTES - 4 - len(file))
 
 
 def jpeg(size, mode="RGB", **options):
@@ -31,7 +31,7 @@ LARGEST = {
     "PNG of 16-bit grey": lambda: blank_png(*square(2), depth=16, colour_type=0),
     "widest PNG": lambda: blank_png(limits.IMAGE_SIDE, 1450, colour_type=6),
     "tallest PNG": lambda: blank_png(1450, limits.IMAGE_SIDE, colour_type=6),
-    "heaviest PNG": lambda: padded(blank_png(*square(4, limits.IMAGE_BYTES))),
+    "heaviest PNG": lambda: padded(blank_png(*square(4, limits.MEDIA_BYTES))),
     "JPEG": lambda: jpeg(square(1)),
     "heaviest JPEG that is decoded whole": lambda: padded(jpeg((6143, 6143))),
     "progressive JPEG": lambda: jpeg(square(7.1), progressive=True, subsampling=0),

@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from cortexlite.ipc.errors import Unservable
-from cortexlite.ipc.loading import Companion
+from cortexlite.ipc.loading import Companion, MediaKind
 from cortexlite.models.gguf.header import Header, read_header, role_of
 from cortexlite.models.reference import family, projectors, variants
 
@@ -66,10 +66,16 @@ def find_projector(weights: Path, header: Header) -> Path | None:
     return fitting[0] if fitting else None
 
 
+def media_of(projector: Path) -> list[MediaKind]:
+    encoders: dict[MediaKind, str] = {"image": "vision", "audio": "audio"}
+    metadata = read_header(projector).metadata
+    return [kind for kind, name in encoders.items() if metadata.get(f"clip.has_{name}_encoder")]
+
+
 def check_projector(file: Path, weights: Path, header: Header) -> Path:
     own = read_header(file)
-    if role_of(file) != "projector" or not own.metadata.get("clip.has_vision_encoder"):
-        raise Unservable(f"{file} is not a projector for images.")
+    if role_of(file) != "projector" or not media_of(file):
+        raise Unservable(f"{file} is not a projector for images or audio.")
     # Outside the vision (v.) and audio (a.) encoders, some tensor must have the model's width.
     projection = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
     if projection and not any(header.width in shape for shape in projection):

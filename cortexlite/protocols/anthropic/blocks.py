@@ -6,14 +6,14 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.jobs import Image, Message, ToolCall
+from cortexlite.ipc.jobs import Media, Message, ToolCall
 from cortexlite.protocols.anthropic.signatures import thinking_in
 from cortexlite.protocols.anthropic.tools import ChangedTool, Toolbox
 from cortexlite.protocols.chat_checks import attachment_placeholder, build_message, history_call
 from cortexlite.protocols.decoding import unsupported
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
-Parts = list[str | Image]
+Parts = list[str | Media]
 
 # Blocks that mean something only to Anthropic's servers.
 _OPAQUE_TYPES = ("redacted_thinking", "fallback", "mcp_tool_listing")
@@ -220,12 +220,12 @@ def _blocks(turn: Turn) -> list[Block]:
     return [Block("text", turn.content)] if isinstance(turn.content, str) else turn.content or []
 
 
-def _image(block: Block, where: str) -> Image:
+def _image(block: Block, where: str) -> Media:
     if block.transformations and block.transformations.oversized_image == "error":
         way_out = "Leave it out: an image is always scaled to the size that the model takes."
         raise unsupported(f"{where}.transformations.oversized_image", way_out)
     source = block.source if isinstance(block.source, Source) else Source("none")
-    return Image(source.data or source.url or f"{source.type}:", where)
+    return Media(source.data or source.url or f"{source.type}:", where)
 
 
 def _found_tools(result: dict[str, Any]) -> list[str]:

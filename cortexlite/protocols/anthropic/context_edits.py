@@ -133,7 +133,7 @@ async def _clear_tool_uses(
 def _without_uses(message: Message, ids: set[str], inputs: set[str]) -> Message:
     """The message without these calls' results, nor their arguments if `inputs` has the tool."""
     if message.role == "tool" and message.call_id in ids:
-        return structs.replace(message, content=_CLEARED, images=[])
+        return structs.replace(message, content=_CLEARED, media=[])
     calls = [
         structs.replace(call, arguments="{}") if call.id in ids and call.name in inputs else call
         for call in message.calls

@@ -110,7 +110,7 @@ def running(model: Model, memory: int, on_gpu: int, context: int, seconds: float
 
 def show_response(request: ShowRequest, model: Model, context: int) -> ShowResponse:
     metadata = _metadata(model.files[0], model.header, request.verbose and not model.preview)
-    projector = model.projector if model.sees else None
+    projector = model.projector if model.media else None
     settings = [("num_ctx", context), *model.sampling.given.items()]
     settings += [("stop", stop) for stop in model.entry.stops]
     return ShowResponse(

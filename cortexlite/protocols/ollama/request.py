@@ -13,7 +13,7 @@ from cortexlite.ipc.jobs import (
     Chat,
     Embed,
     Generate,
-    Image,
+    Media,
     Message,
     Sampling,
     Stop,
@@ -249,9 +249,9 @@ class OldEmbedRequest(ModelUse, kw_only=True):
 
 def _with_images(role: str, text: str | None, images: list[str] | None, where: str) -> Message:
     """Each `[img]` in the text stands for the next image. The other images come before the text."""
-    pictures = [Image(data, f"{where}[{n}]") for n, data in enumerate(images or [])]
+    pictures = [Media(data, f"{where}[{n}]") for n, data in enumerate(images or [])]
     first, *rest = (text or "").split(_IMAGE_MARK, len(pictures))
-    parts: list[str | Image] = [*pictures[len(rest) :], first]
+    parts: list[str | Media] = [*pictures[len(rest) :], first]
     for picture, after in zip(pictures, rest, strict=False):
         parts += [picture, after]
     return build_message(role, parts)

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.jobs import Image, Message, ToolCall
+from cortexlite.ipc.jobs import Media, Message, ToolCall
 from cortexlite.protocols.chat_checks import attachment_placeholder, build_message, history_call
 from cortexlite.protocols.openai.tools import custom_arguments
 
@@ -22,6 +22,11 @@ class ImageUrl(Struct):
     url: str
 
 
+class InputAudio(Struct):
+    data: str
+    format: str | None = None  # a hint: the file itself says
+
+
 class ContentPart(Struct, omit_defaults=True):
     type: str
     text: str | None = None
@@ -29,6 +34,7 @@ class ContentPart(Struct, omit_defaults=True):
     thinking: "str | list[ContentPart] | None" = None
     reasoning: str | None = None
     image_url: str | ImageUrl | None = None
+    input_audio: InputAudio | None = None
 
 
 Content = str | list[ContentPart] | None
@@ -68,7 +74,7 @@ Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=limits.MES
 def content_to_message(role: str, content: Content, where: str) -> Message:
     if not isinstance(content, list):
         return build_message(role, [content or ""])
-    parts: list[str | Image] = []
+    parts: list[str | Media] = []
     for index, part in enumerate(content):
         param = f"{where}[{index}]"
         if part.type in _TEXT_PARTS:
@@ -78,7 +84,11 @@ def content_to_message(role: str, content: Content, where: str) -> Message:
         elif part.type in ("image_url", "input_image") and (part.image_url or role != "tool"):
             if not (url := part.image_url):
                 raise InvalidInput(f"'{param}' has no image_url. Send a data URL in it.", param)
-            parts.append(Image(url if isinstance(url, str) else url.url, param))
+            parts.append(Media(url if isinstance(url, str) else url.url, param))
+        elif part.type == "input_audio" and (part.input_audio or role != "tool"):
+            if not part.input_audio:
+                raise InvalidInput(f"'{param}' has no input_audio. Send its data in that.", param)
+            parts.append(Media(part.input_audio.data, param, kind="audio"))
         elif part.type not in _THOUGHT_PARTS:
             parts.append(attachment_placeholder(part.type, param, in_result=role == "tool"))
     return build_message(role, parts)

@@ -14,6 +14,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, Overloaded, TooSlow, Unauthorized, Unavailable
 from cortexlite.protocols.decoding import decode
 from cortexlite.protocols.dialect import Dialect, status_of
+from cortexlite.protocols.forms import decode_form
 from cortexlite.protocols.reply import Accumulator
 from cortexlite.server.service import Service
 
@@ -67,11 +68,16 @@ class Exchange:
         """The time since the request arrived."""
         return time.monotonic() - self._arrived
 
-    async def read(self, kind: type[_T]) -> _T:
+    async def read(self, kind: type[_T], *, form: bool = False) -> _T:
         """Decode the body, and free its bytes."""
         self.request_size = len(self.body)
         body, self.body = self.body, b""
-        request: _T = await off_loop(self.request_size, decode, body, kind)
+        request: _T
+        if form:
+            content_type = self.headers.get("content-type", "")
+            request = await off_loop(self.request_size, decode_form, body, content_type, kind)
+        else:
+            request = await off_loop(self.request_size, decode, body, kind)
         self.requested_model = getattr(request, "model", None)
         return request
 
@@ -115,12 +121,13 @@ class Exchange:
             )
 
     async def answer(self, body: object, status: int = 200) -> None:
-        """Send a whole reply, as JSON."""
-        size = self.accumulator.size if self.accumulator else 0
-        data = await off_loop(size, msgspec.json.encode, body)
-        await self.start(
-            status, {"content-type": "application/json", "content-length": str(len(data))}
-        )
+        """Send a whole reply: a string as plain text, and anything else as JSON."""
+        if isinstance(body, str):
+            data, media_type = body.encode(), "text/plain; charset=utf-8"
+        else:
+            size = self.accumulator.size if self.accumulator else 0
+            data, media_type = await off_loop(size, msgspec.json.encode, body), "application/json"
+        await self.start(status, {"content-type": media_type, "content-length": str(len(data))})
         await self.write(data, last=True)
 
     async def fail(self, error: CortexliteError) -> None:

@@ -1,5 +1,6 @@
 """Completions, chat, infill, embeddings, reranking and the tokenizer."""
 
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +21,11 @@ from cortexlite.protocols.openai.completions import (
 )
 from cortexlite.protocols.openai.embeddings import EmbeddingList, EmbeddingRequest, embedding_list
 from cortexlite.protocols.openai.failures import OPENAI
+from cortexlite.protocols.openai.transcriptions import (
+    Transcription,
+    TranscriptionReply,
+    TranscriptionRequest,
+)
 from cortexlite.protocols.vllm import (
     Detokenized,
     DetokenizeRequest,
@@ -50,6 +56,17 @@ async def completions(exchange: Exchange, request: CompletionRequest) -> None:
     await generate(
         exchange, model, request.to_job(model.entry.max_tokens), reply, stream=request.stream
     )
+
+
+@table.route(
+    "POST", "/v1/audio/transcriptions", body=TranscriptionRequest, reply=Transcription, form=True
+)
+async def transcribe(exchange: Exchange, request: TranscriptionRequest) -> None:
+    """Write down what is said in a WAV, MP3 or FLAC file, with a model that hears."""
+    model = await exchange.service.model(request.model, "generation")
+    to_job = partial(request.to_job, model.template, thinks=model.thinks)
+    job = await off_loop(exchange.request_size, to_job)
+    await generate(exchange, model, job, TranscriptionReply(request), stream=request.stream)
 
 
 @table.route("POST", "/v1/embeddings", body=EmbeddingRequest, reply=EmbeddingList)
@@ -96,7 +113,7 @@ async def props(exchange: Exchange, model: str | None) -> Properties:
     found = await exchange.service.named_or_only(model)
     ready = await exchange.service.pool.start(found)
     ready = replace(ready, tokenizer=_tokenizer(found, ready))
-    return properties(found.name, found.files[0].name, found.sampling, ready, sees=found.sees)
+    return properties(found.name, found.files[0].name, found.sampling, ready, found.media)
 
 
 @table.route("POST", "/tokenize", body=TokenizeRequest, reply=Tokenized)

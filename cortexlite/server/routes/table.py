@@ -26,6 +26,7 @@ class Route:
     reply: Any  # the reply's type, for the OpenAPI description only
     query: tuple[str, ...]  # the names of its query parameters, which are all optional
     dialect: Dialect
+    form: bool = False  # the body is a multipart form, and not JSON
 
 
 class Table(list[Route]):
@@ -44,9 +45,10 @@ class Table(list[Route]):
         body: Any = None,
         reply: Any = None,
         query: tuple[str, ...] = (),
+        form: bool = False,
     ) -> Callable[[_H], _H]:
         def add(handler: _H) -> _H:
-            self.append(Route(method, path, handler, body, reply, query, self.dialect))
+            self.append(Route(method, path, handler, body, reply, query, self.dialect, form))
             return handler
 
         return add

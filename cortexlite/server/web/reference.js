@@ -69,10 +69,10 @@ function example(method, path, { summary, value, "x-capability": capability }, m
 }
 
 function route(method, path, { summary, parameters, requestBody, responses }, schemas, models) {
-  const given = Object.values(requestBody?.content["application/json"].examples ?? {});
+  const given = Object.values(requestBody?.content["application/json"]?.examples ?? {});
   const examples = method === "get" && !path.includes("{") ? [{ summary: "It takes no body." }] : given;
   const section = (title, body) => {
-    const schema = body?.content["application/json"]?.schema;
+    const schema = (body?.content["application/json"] ?? body?.content["multipart/form-data"])?.schema;
     const named = schema?.$ref && schemas[schema.$ref.split("/").pop()];
     return named ? [element("h2", {}, title), ...fields(named, schemas)] : [];
   };

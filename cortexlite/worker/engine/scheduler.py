@@ -4,7 +4,7 @@ Each step of the engine asks three things, in this order:
 
 1. `admit`: preempted sequences start first, then one sequence of each job in turn. Each starts
    from its longest prefix in the cache.
-2. `plan_prefill` and `plan_images`: chunked prefill. A budget of prompt tokens goes to those who
+2. `plan_prefill` and `plan_slices`: chunked prefill. A budget of prompt tokens goes to those who
    have waited longest, but a long prompt gives way to a short request.
 3. `plan_decode`: every decoding sequence gets its next token. When the KV cache is full, idle
    prefixes are evicted, and then the youngest sequences are preempted, to be recomputed later.
@@ -121,20 +121,20 @@ class Scheduler:
         chunks = []
         for sequence in self._prefill_order():
             start, end = self.computed(sequence), sequence.prefill_end
-            if image_slice := sequence.prompt.next_slice(start):
-                end = image_slice.start
+            if media_slice := sequence.prompt.next_slice(start):
+                end = media_slice.start
             end = min([end, *(at for at in self.running[sequence].checkpoint_at if at > start)])
             if (size := min(end - start, budget)) > 0:
                 chunks.append((sequence, size))
                 budget -= size
         return chunks
 
-    def plan_images(self) -> Iterator[tuple[Sequence, Slice]]:
+    def plan_slices(self) -> Iterator[tuple[Sequence, Slice]]:
         """The image slices that prefills have reached, starting with the longest wait."""
         for sequence in self._prefill_order():
-            image_slice = sequence.prompt.next_slice(self.computed(sequence))
-            if image_slice and image_slice.start <= self.computed(sequence):
-                yield sequence, image_slice
+            media_slice = sequence.prompt.next_slice(self.computed(sequence))
+            if media_slice and media_slice.start <= self.computed(sequence):
+                yield sequence, media_slice
 
     def plan_decode(self) -> list[Sequence]:
         """The sequences to decode, after making room for every token that is known so far."""
@@ -232,7 +232,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence, status: SequenceStatus) -> None:
         self.cache.release(self.running.pop(sequence).slot, len(sequence.prompt))
-        sequence.status, sequence.image_rows = status, None
+        sequence.status, sequence.slice_rows = status, None
         self._most_running = self.cache.policy.slots
 
     # Admission.
@@ -365,8 +365,8 @@ class Scheduler:
         # Each checkpoint splits a batch and copies a state, so none follows close on another.
         planned = [start]
         for length in sorted({*wanted, prefix.common}):
-            if image_slice := prompt.next_slice(length):
-                length = min(length, image_slice.start)
+            if media_slice := prompt.next_slice(length):
+                length = min(length, media_slice.start)
             if length - planned[-1] >= max(_WORTH_SHARING, cache.min_saved_tokens):
                 planned.append(length)
         return set(planned[1:])

@@ -14,7 +14,7 @@ from cortexlite.worker.engine.kv.checkpoints import SavedPrefix
 from cortexlite.worker.engine.kv.keys import Keys, Slice
 from cortexlite.worker.engine.sampling.sampler import Sampler, largest, log_softmax
 from cortexlite.worker.llama.adapter import Adapter
-from cortexlite.worker.llama.context import Floats, ImageRows
+from cortexlite.worker.llama.context import Floats, MediaRows
 
 Ending = Literal["stop", "length"]
 
@@ -120,7 +120,7 @@ class Sequence:
     admission: Admission | None = None  # the first one, if it has been preempted since
     output: list[int] = field(default_factory=list)
     saved_prefix: Future[SavedPrefix | None] | None = None  # that it will start from
-    image_rows: Future[ImageRows] | None = None  # of the slice that its prefill has reached
+    slice_rows: Future[MediaRows] | None = None  # of the slice that its prefill has reached
     begun: bool = False
     ending: Ending | None = None
 

@@ -20,7 +20,7 @@ from cortexlite.worker.engine.sequence import Sequence, SequenceStatus
 from cortexlite.worker.engine.speculation.drafter import MOST_DRAFTING, Decoded, Predictor
 from cortexlite.worker.engine.speculation.speculator import Speculator
 from cortexlite.worker.engine.step_budget import StepBudget
-from cortexlite.worker.llama.context import CacheFull, Context, Floats, ImageRows, Run
+from cortexlite.worker.llama.context import CacheFull, Context, Floats, MediaRows, Run
 
 _ADAPTER_STEPS = 8  # in one adapter's turn, since llama.cpp plans its graph again at each change
 _PREFILL_STEPS = 2  # a prefill batch uses up this many of them
@@ -49,7 +49,7 @@ class Engine:
             self._speculator = Speculator(step_budget, predictor, recurrent=policy.recurrent)
         self._undo_points: WeakKeyDictionary[Sequence, tuple[int, Checkpoint]] = WeakKeyDictionary()
         self._fail = fail
-        self._encoder = Background()  # of images
+        self._encoder = Background()  # of images and audio
         self._adapter_steps_left = self._batches = 0
         self._drafted = self._accepted = 0
 
@@ -93,7 +93,7 @@ class Engine:
             budget -= self._prefill(chunks)
             self._scheduler.admit()  # those who waited for this prefix can fork it now
             self._adapter_steps_left -= _PREFILL_STEPS
-        self._prefill_image()
+        self._prefill_slice()
         for sequence in list(self._scheduler.running):
             if sequence.status is SequenceStatus.DECODING and not sequence.begun:
                 self._context.wait()  # so that the prefill's time includes a card's work
@@ -148,29 +148,29 @@ class Engine:
             self._scheduler.prefilled(sequence, len(run.tokens))
         return sum(len(run.tokens) for run in runs.values())
 
-    def _prefill_image(self) -> None:
-        """Have slices of images encoded, and decode a chunk of the first that is ready."""
-        for sequence, image_slice in self._scheduler.plan_images():
-            sequence.image_rows = sequence.image_rows or self._encoder.start(image_slice.rows)
-            if sequence.image_rows and sequence.image_rows.done():
+    def _prefill_slice(self) -> None:
+        """Have slices of media encoded, and decode a chunk of the first that is ready."""
+        for sequence, media_slice in self._scheduler.plan_slices():
+            sequence.slice_rows = sequence.slice_rows or self._encoder.start(media_slice.rows)
+            if sequence.slice_rows and sequence.slice_rows.done():
                 with self._guard(sequence):
-                    rows = sequence.image_rows.result()
+                    rows = sequence.slice_rows.result()
                 if sequence.status is not SequenceStatus.FINISHED:
-                    self._decode_image(sequence, image_slice, rows)
+                    self._decode_slice(sequence, media_slice, rows)
                 return
 
-    def _decode_image(self, sequence: Sequence, image_slice: Slice, rows: ImageRows) -> None:
+    def _decode_slice(self, sequence: Sequence, media_slice: Slice, rows: MediaRows) -> None:
         slot = self._scheduler.slot(sequence)
-        start = self._scheduler.computed(sequence) - image_slice.start
-        end = image_slice.cells
+        start = self._scheduler.computed(sequence) - media_slice.start
+        end = media_slice.cells
         if rows.causal:  # otherwise each of a slice's rows must see all the others
             end = min(start + self._prefill_budget(), end)
-        position = self._cache.position(slot, image_slice.start)
-        self._context.decode_image(slot, position, rows.part(start, end))
+        position = self._cache.position(slot, media_slice.start)
+        self._context.decode_media(slot, position, rows.part(start, end))
         self._batches += 1
         self._scheduler.prefilled(sequence, end - start)
-        if end == image_slice.cells:
-            sequence.image_rows = None
+        if end == media_slice.cells:
+            sequence.slice_rows = None
         self._adapter_steps_left -= _PREFILL_STEPS
 
     def _decode_text(self, runs: dict[Sequence, Run], *, timed: bool = False) -> Floats:

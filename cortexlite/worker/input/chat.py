@@ -15,7 +15,7 @@ from cortexlite.worker.constraints.enforce import enforceable_tool, well_formed
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.engine.kv.keys import Slice
 from cortexlite.worker.input.template import ChatTemplate, Rendered
-from cortexlite.worker.llama.control_tokens import ControlGuard, image_mark
+from cortexlite.worker.llama.control_tokens import ControlGuard, media_mark
 from cortexlite.worker.llama.vocabulary import Vocabulary
 from cortexlite.worker.output.scanner import Parser
 from cortexlite.worker.toolcalls.base import ReplySpec
@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
     visible: frozenset[int] = frozenset()  # the control tokens that the parser must see
     warnings: tuple[str, ...] = ()
     branch_points: tuple[int, ...] = ()  # the lengths of prefixes that later prompts may share
-    slices: tuple[Slice, ...] = ()  # of its images
+    slices: tuple[Slice, ...] = ()  # of its images and audio
 
 
 class ChatEncoder:
@@ -40,7 +40,7 @@ class ChatEncoder:
         self.template = ChatTemplate(source, bos, eos)
 
     def render(self, chat: Chat, check_length: Callable[[str], None]) -> list[int]:
-        """The prompt's tokens alone. In place of image n they hold the negative id ~n."""
+        """The prompt's tokens alone. In place of media n they hold the negative id ~n."""
         return self._guard.encode(self._render(chat, check_length)[1].text)
 
     def encode(
@@ -94,7 +94,7 @@ class ChatEncoder:
 
     def _branch_points(self, hidden: Chat, text: str, tokens: list[int]) -> tuple[int, ...]:
         """The template's branch points, counted in tokens instead of characters."""
-        pieces = (self._vocabulary.piece(t) if t >= 0 else image_mark(~t) for t in tokens)
+        pieces = (self._vocabulary.piece(t) if t >= 0 else media_mark(~t) for t in tokens)
         ends = list(accumulate(map(len, pieces)))
         starts = (
             self._guard.restore(text[:at]) for at in self.template.branch_points(hidden, text)

@@ -10,21 +10,13 @@ from cachetools import LRUCache
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
-from cortexlite.ipc.jobs import Image
+from cortexlite.ipc.jobs import Media
 from cortexlite.worker.cancellation import check_cancelled
-from cortexlite.worker.engine.kv.keys import Slice
-from cortexlite.worker.llama.context import ImageRows
+from cortexlite.worker.input.media import MediaTokens, read_file
+from cortexlite.worker.llama.context import MediaRows
 from cortexlite.worker.llama.projector import Extent, Projector, Split
 
-_PLACEHOLDER = 0  # the token id that stands in each of an image's cells
 _CACHE_BYTES = 2**28
-
-
-class ImageTokens(NamedTuple):
-    """One image's part of a prompt. A slice's `start` counts from the first of these tokens."""
-
-    tokens: list[int]
-    slices: list[Slice]
 
 
 class _Layout(NamedTuple):
@@ -34,30 +26,22 @@ class _Layout(NamedTuple):
 
 
 class ImageEncoder:
-    def __init__(self, open_projector: Callable[[], Projector]) -> None:
-        """The projector is loaded for the first image, so that text alone does not pay for it."""
-        self._open = open_projector
-        self._projector: Projector | None = None
+    def __init__(self, projector: Callable[[], Projector]) -> None:
+        self._projector = projector
         self._lock = threading.Lock()
         # The caches are keyed by the digest of an image's file. The lock guards the first two.
-        self._layouts: LRUCache[str, _Layout] = LRUCache(4 * limits.IMAGES)
+        self._layouts: LRUCache[str, _Layout] = LRUCache(4 * limits.MEDIA)
         # Decoded on arrival, so that the encoder seldom has to.
         self._pixels: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
         # Only the thread that encodes uses these two.
-        self._encoded: LRUCache[str, ImageRows] = LRUCache(
+        self._encoded: LRUCache[str, MediaRows] = LRUCache(
             _CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _CACHE_BYTES)
         )
         self._splits: LRUCache[str, Split] = LRUCache(8)
 
-    @property
-    def projector(self) -> Projector:
-        with self._lock:
-            self._projector = self._projector or self._open()
-            return self._projector
-
-    def tokenize(self, images: list[Image]) -> list[ImageTokens]:
+    def tokenize(self, images: list[Media]) -> list[MediaTokens]:
         # Pillow is slow to import, so this module imports images.py only where it is used.
-        from cortexlite.worker.input.images import pixel_count, read_file
+        from cortexlite.worker.input.images import pixel_count
 
         files = list(map(read_file, images))
         if sum(map(pixel_count, images, files)) > limits.REQUEST_PIXELS:
@@ -68,11 +52,11 @@ class ImageEncoder:
             )
         return list(map(self._tokenize_image, images, files))
 
-    def _tokenize_image(self, image: Image, file: bytes) -> ImageTokens:
+    def _tokenize_image(self, image: Media, file: bytes) -> MediaTokens:
         from cortexlite.worker.input.images import decode
 
         check_cancelled()
-        digest, result = hashlib.sha256(file).hexdigest(), ImageTokens([], [])
+        digest = hashlib.sha256(file).hexdigest()
         with self._lock:
             layout = self._layouts.get(digest)
         if layout is None:
@@ -82,31 +66,24 @@ class ImageEncoder:
             layout = _Layout(size, parts, f"{size}{hashlib.sha256(pixels).hexdigest()}")
             with self._lock:
                 self._layouts[digest], self._pixels[digest] = layout, pixels
-        for index, part in enumerate(layout.parts):
-            if isinstance(part, Extent):
-                rows = partial(self._encode_slice, image, digest, layout, index)
-                name = f"{layout.name}/{index}"
-                result.slices.append(Slice(len(result.tokens), *part, name, rows))
-                result.tokens.extend([_PLACEHOLDER] * part.cells)
-            else:
-                result.tokens.extend(part)
-        return result
+        encode = partial(self._encode_slice, image, digest, layout)
+        return MediaTokens.of(layout.parts, layout.name, encode)
 
     def _lay_out(self, size: tuple[int, int]) -> tuple[tuple[int, int], list[list[int] | Extent]]:
         """This size, or a smaller one if a slice would not fit in a batch, with its parts."""
         while True:
-            parts = self.projector.split(size).layout()
+            parts = self._projector().split(size).layout()
             largest = max(part.cells for part in parts if isinstance(part, Extent))
-            if largest <= self.projector.largest_slice:
+            if largest <= self._projector().largest_slice:
                 return size, parts
             if max(size) == 1:
                 raise InvalidInput(f"This model's images take {largest} cells at once: too many.")
-            scale = min((self.projector.largest_slice / largest) ** 0.5, 0.97)
+            scale = min((self._projector().largest_slice / largest) ** 0.5, 0.97)
             size = max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
-    def _encode_slice(self, image: Image, digest: str, layout: _Layout, index: int) -> ImageRows:
+    def _encode_slice(self, image: Media, digest: str, layout: _Layout, index: int) -> MediaRows:
         """The embeddings of one slice. The image's pixels are freed after its last slice."""
-        from cortexlite.worker.input.images import decode, read_file
+        from cortexlite.worker.input.images import decode
 
         if (key := f"{digest}/{index}") not in self._encoded:
             if digest not in self._splits:
@@ -114,8 +91,8 @@ class ImageEncoder:
                     pixels = self._pixels.get(digest)
                 if pixels is None:
                     pixels = decode(image, read_file(image)).resize(layout.size).tobytes()
-                self._splits[digest] = self.projector.split(layout.size, pixels)
-            self._encoded[key] = self.projector.encode(self._splits[digest], index)
+                self._splits[digest] = self._projector().split(layout.size, pixels)
+            self._encoded[key] = self._projector().encode(self._splits[digest], index)
             if not any(isinstance(part, Extent) for part in layout.parts[index + 1 :]):
                 del self._splits[digest]
                 with self._lock:

@@ -1,10 +1,7 @@
 """An image in a request to its pixels, with limits on its size."""
 
-import binascii
 import io
 import math
-import re
-import string
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +13,12 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, NoSpace, format_size
-from cortexlite.ipc.jobs import Image
+from cortexlite.ipc.jobs import Media
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.input.image_metadata import Stripped, TooManyParts, strip_metadata
+from cortexlite.worker.input.media import refusal
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
-_URL_SAFE, _SPACES = bytes.maketrans(b"-_", b"+/"), string.whitespace.encode()
 _LONGEST_SIDE, _MOST_PIXELS = 4096, 4096 * 3072  # no projector takes more
 _MAX_ASPECT_RATIO = 64  # a thinner strip is padded, or a projector would scale it to nothing
 _SHORTEST_DRAFT = 3072  # a JPEG's longest side, if it is scaled down as it is decoded
@@ -44,33 +40,14 @@ Pillow.MAX_IMAGE_PIXELS = limits.IMAGE_PIXELS
 warnings.simplefilter("error", Pillow.DecompressionBombWarning)  # a GIF can grow as it is read
 
 
-def read_file(image: Image) -> bytes:
-    """The image file's bytes, from a data URL or from bare base64."""
-    start = data_url.end() if (data_url := _DATA_URL.match(image.source)) else 0
-    if (size := (len(image.source) - start) * 3 // 4) > limits.IMAGE_BYTES:
-        raise _refusal(
-            image, f"has {format_size(size)}, past the limit of {limits.IMAGE_BYTES} bytes"
-        )
-    with suppress(ValueError):  # each pass holds the GIL, and so the step loop: there are few
-        text = image.source[start:].encode("ascii").translate(_URL_SAFE, _SPACES).rstrip(b"=")
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    if data_url:
-        raise _refusal(image, "is not valid base64")
-    raise _refusal(
-        image,
-        "is not image data. The server fetches no URL and opens no file: send a data URL, such "
-        "as 'data:image/png;base64,...'",
-    )
-
-
-def pixel_count(image: Image, file: bytes) -> int:
+def pixel_count(image: Media, file: bytes) -> int:
     """Read from the file's header, without decoding it."""
     with _reading(image):
         width, height = Pillow.open(io.BytesIO(strip_metadata(file).file), formats=_FORMATS).size
     return width * height
 
 
-def decode(image: Image, file: bytes) -> Pillow.Image:
+def decode(image: Media, file: bytes) -> Pillow.Image:
     """The image upright and in RGB, on white. An animation gives its first frame."""
     with _reading(image):
         bitmap, exif = _read_scaled(image, file)
@@ -83,18 +60,18 @@ def decode(image: Image, file: bytes) -> Pillow.Image:
     return page
 
 
-def _read_scaled(image: Image, file: bytes) -> tuple[Pillow.Image, bytes | None]:
+def _read_scaled(image: Media, file: bytes) -> tuple[Pillow.Image, bytes | None]:
     """The picture and its EXIF block. Its pixels at full size are freed on return."""
     stripped = strip_metadata(file)
     source = Pillow.open(io.BytesIO(stripped.file), formats=_FORMATS)
     described = f"is {source.width} by {source.height} pixels"
     if max(source.size) > limits.IMAGE_SIDE:
-        raise _refusal(image, f"{described}, and a side may have {limits.IMAGE_SIDE}. Crop it")
+        raise refusal(image, f"{described}, and a side may have {limits.IMAGE_SIDE}. Crop it")
     needed = _FILE_COPIES * len(file) + _coefficient_bytes(source, stripped)
     source.draft(None, _within(source.size, _SHORTEST_DRAFT))  # a JPEG decodes to a half or less
     needed += source.width * source.height * _bytes_per_pixel(source)
     if needed > limits.IMAGE_MEMORY:
-        raise _refusal(
+        raise refusal(
             image,
             f"{described}, and reading it would take {format_size(needed)}, past the limit of "
             f"{format_size(limits.IMAGE_MEMORY)}. Scale it down",
@@ -168,24 +145,18 @@ def _upright_turn(file: bytes, exif: bytes | None) -> Pillow.Transpose | None:
 
 
 @contextmanager
-def _reading(image: Image) -> Iterator[None]:
+def _reading(image: Media) -> Iterator[None]:
     try:
         yield
     except (Pillow.DecompressionBombWarning, Pillow.DecompressionBombError):
-        raise _refusal(
-            image, f"has more than {limits.IMAGE_PIXELS} pixels. Scale it down"
-        ) from None
+        raise refusal(image, f"has more than {limits.IMAGE_PIXELS} pixels. Scale it down") from None
     except TooManyParts:
-        raise _refusal(image, "has more chunks than any encoder writes. Save it again") from None
+        raise refusal(image, "has more chunks than any encoder writes. Save it again") from None
     except MemoryError:
         raise NoSpace(f"There is too little memory to read '{image.where}'.", image.where) from None
     except InvalidInput:
         raise
     except UnidentifiedImageError:
-        raise _refusal(image, "is damaged, or is not a PNG, JPEG, WebP or GIF image") from None
+        raise refusal(image, "is damaged, or is not a PNG, JPEG, WebP or GIF image") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        raise _refusal(image, f"is a damaged image: {str(error)[:200]}") from None
-
-
-def _refusal(image: Image, problem: str) -> InvalidInput:
-    return InvalidInput(f"'{image.where}' {problem}.", image.where, "invalid_image")
+        raise refusal(image, f"is a damaged image: {str(error)[:200]}") from None

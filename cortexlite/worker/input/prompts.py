@@ -1,9 +1,8 @@
 """A job's prompt, in any of its forms, to checked tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
-from itertools import count, repeat
 from os.path import commonprefix
 
 from msgspec.structs import replace
@@ -11,30 +10,34 @@ from msgspec.structs import replace
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, PromptTooLong
 from cortexlite.ipc.events import Text, Tokens
-from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Message, ModelSettings, Tokenize
+from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Media, Message, ModelSettings, Tokenize
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.background import Background
 from cortexlite.worker.cancellation import check_cancelled
 from cortexlite.worker.constraints.lark import Rules
 from cortexlite.worker.input.chat import ChatEncoder, Prompt
-from cortexlite.worker.input.image_encoder import ImageEncoder, ImageTokens
 from cortexlite.worker.input.infill import fim_prompt
-from cortexlite.worker.llama.control_tokens import image_mark
+from cortexlite.worker.input.media import MediaTokens
+from cortexlite.worker.input.media_encoder import MediaEncoder
+from cortexlite.worker.llama.control_tokens import media_mark
 from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.output.scanner import plain_text
 from cortexlite.worker.toolcalls.history import turn_starts, without_oldest
 
-# Without vision, this replaces an image in a tool's result. An error would end an agent's loop.
-_IMAGE_NOTICE = "[An image, which this model cannot see.]"
+# One replaces what the model cannot take in a tool's result. An error would end an agent's loop.
+_NOTICES = {
+    "image": "[An image, which this model cannot see.]",
+    "audio": "[Audio, which this model cannot hear.]",
+}
 _COUNTED_CONTEXTS = 8  # the error for a prompt up to this many contexts long has its exact length
 _LEAST_REPLY = 1024  # a context that can grow does so, sooner than leave a reply fewer tokens
 
 
 class PromptBuilder:
-    def __init__(self, model: LlamaModel, load: Load, image_encoder: ImageEncoder | None) -> None:
+    def __init__(self, model: LlamaModel, load: Load, media_encoder: MediaEncoder | None) -> None:
         self._model = model
         self._load = load
-        self._image_encoder = image_encoder
+        self._media_encoder = media_encoder
         self._chat_encoder = lru_cache(maxsize=16)(self._new_chat_encoder)
         self._vocabulary = model.vocabulary
         self._template = model.template("tool_use") or model.template()
@@ -98,23 +101,25 @@ class PromptBuilder:
         room = self._most_read(job, settings)
         check = partial(self._check_text, where=where, param=job.param, room=room)
         encoder = self._chat_encoder(settings.template)
-        chat, images = self._extract_images(_with_settings(chat, settings))
+        chat, media = self._extract_media(_with_settings(chat, settings))
         if chat.truncate and not settings.longest_context:
             render = partial(encoder.render, check_length=partial(check, room=self._context))
-            chat = self._truncate(chat, job, render, images)
+            chat = self._truncate(chat, job, render, media)
         prompt = encoder.encode(chat, job.constraint, check)
         tokens = self._after_earlier(self._with_bos(prompt.tokens), job)
         shift = len(tokens) - len(prompt.tokens)
         prompt = prompt._replace(
             tokens=tokens, branch_points=tuple(point + shift for point in prompt.branch_points)
         )
-        if images:
-            prompt = _with_images(prompt, images)
+        if media:
+            prompt = _with_media(prompt, media)
         if self._may_cut(prompt, job, settings):
             other = self._with_bos(encoder.render(_with_other_ending(chat), check))
             prompt = self._cut(prompt, job, len(commonprefix([other, tokens])))  # noqa: RUF071
         if prompt.slices and prompt.slices[-1].end == len(prompt.tokens):
-            raise InvalidInput("The prompt ends with an image. Add text after it.", job.param)
+            raise InvalidInput(
+                "The prompt ends with an image or a clip. Add text after it.", job.param
+            )
         return prompt
 
     def _after_earlier(self, tokens: list[int], job: Generate) -> list[int]:
@@ -130,9 +135,9 @@ class PromptBuilder:
                 raise InvalidInput(f"The text has more than {room} tokens to list.", "prompt")
 
         if isinstance(job.prompt, Chat):
-            chat, images = self._extract_images(_with_settings(job.prompt, settings))
+            chat, media = self._extract_media(_with_settings(job.prompt, settings))
             ids = self._with_bos(self._chat_encoder(settings.template).render(chat, check))
-            ids = _with_images(Prompt(ids, plain_text, None), images).tokens
+            ids = _with_media(Prompt(ids, plain_text, None), media).tokens
         else:
             check(job.prompt)
             ids = vocabulary.encode(job.prompt, special=job.parse_special)
@@ -154,28 +159,47 @@ class PromptBuilder:
         needs_checkpoints = bool(self._load.profile and self._load.profile.needs_checkpoints)
         return ChatEncoder(template, self._vocabulary, branch_points=needs_checkpoints)
 
-    def _extract_images(self, chat: Chat) -> tuple[Chat, list[ImageTokens]]:
-        """The chat with a mark in its text for each image, and those images' tokens."""
-        if not (images := chat.images):
+    def _extract_media(self, chat: Chat) -> tuple[Chat, list[MediaTokens]]:
+        """The chat with a mark in its text for each image and clip, and their tokens."""
+        if not chat.media:
             return chat, []
-        if not self._image_encoder:
-            if refused := [m for m in chat.messages if m.images and m.role != "tool"]:
-                where = refused[0].images[0].where
-                why = f"{self._load.name} cannot see images. {self._load.why_no_vision}".strip()
-                raise InvalidInput(f"'{where}' is an image, and {why}", where)
-            return _with_text_for_images(chat, repeat(_IMAGE_NOTICE), "\n"), []
-        if len(images) > limits.IMAGES:
-            where = images[limits.IMAGES].where
-            raise InvalidInput(f"There are more than {limits.IMAGES} images.", where)
-        marks = map(image_mark, count())
-        return _with_text_for_images(chat, marks, ""), self._image_encoder.tokenize(images)
+        taken: list[Media] = []
+        messages = []
+        for message in chat.messages:
+            parts, start = [], 0
+            for one in message.media:
+                parts.append(message.content[start : one.at])
+                if one.kind in self._load.media:
+                    parts.append(media_mark(len(taken)))
+                    taken.append(one)
+                elif message.role == "tool":
+                    parts.append(_NOTICES[one.kind])
+                else:
+                    raise self._not_taken(one)
+                start = one.at
+            has_notice = any(one.kind not in self._load.media for one in message.media)
+            text = ("\n" if has_notice else "").join(
+                filter(None, [*parts, message.content[start:]])
+            )
+            messages.append(replace(message, content=text, media=[]))
+        if len(taken) > limits.MEDIA:
+            raise InvalidInput(
+                f"There are more than {limits.MEDIA} images and clips.", taken[limits.MEDIA].where
+            )
+        tokens = self._media_encoder.tokenize(taken) if self._media_encoder else []
+        return replace(chat, messages=messages), tokens
+
+    def _not_taken(self, media: Media) -> InvalidInput:
+        sense = "see images" if media.kind == "image" else "hear"
+        why = f"{self._load.name} cannot {sense}. {self._load.why_no_projector}".strip()
+        return InvalidInput(f"'{media.where}' is {media.noun}, and {why}", media.where)
 
     def _truncate(
         self,
         chat: Chat,
         job: Generate,
         render: Callable[[Chat], list[int]],
-        images: list[ImageTokens],
+        media: list[MediaTokens],
     ) -> Chat:
         """The chat if it fits. If not, drop the fewest old turns that leave room for a reply."""
 
@@ -187,7 +211,7 @@ class PromptBuilder:
                 if error.code != "context_length_exceeded":
                     raise
                 return False
-            cells = sum(len(images[~token].tokens) if token < 0 else 1 for token in tokens)
+            cells = sum(len(media[~token].tokens) if token < 0 else 1 for token in tokens)
             return cells + reply <= self._context
 
         def start_at(index: int) -> Chat:
@@ -310,27 +334,14 @@ def _with_other_ending(chat: Chat) -> Chat:
     return replace(chat, messages=[*chat.messages[:-1], replace(chat.messages[-1], content="\a")])
 
 
-def _with_text_for_images(chat: Chat, texts: Iterator[str], separator: str) -> Chat:
-    """The chat with the next of `texts` in its content in place of each image."""
-    messages = []
-    for message in chat.messages:
-        parts, start = [], 0
-        for image in message.images:
-            parts += [message.content[start : image.at], next(texts)]
-            start = image.at
-        text = separator.join(filter(None, [*parts, message.content[start:]]))
-        messages.append(replace(message, content=text, images=[]))
-    return replace(chat, messages=messages)
-
-
-def _with_images(prompt: Prompt, images: list[ImageTokens]) -> Prompt:
-    """The prompt with the tokens of image n in place of the negative id ~n."""
+def _with_media(prompt: Prompt, media: list[MediaTokens]) -> Prompt:
+    """The prompt with the tokens of media n in place of the negative id ~n."""
     tokens: list[int] = []
     slices, starts = [], []
     for token in prompt.tokens:
         starts.append(len(tokens))
         if token < 0:
-            slices += [s._replace(start=s.start + len(tokens)) for s in images[~token].slices]
-        tokens += images[~token].tokens if token < 0 else [token]
+            slices += [s._replace(start=s.start + len(tokens)) for s in media[~token].slices]
+        tokens += media[~token].tokens if token < 0 else [token]
     branch_points = tuple(starts[point] for point in prompt.branch_points if point < len(starts))
     return prompt._replace(tokens=tokens, slices=tuple(slices), branch_points=branch_points)

@@ -48,8 +48,8 @@ class Run(NamedTuple):
     outputs: int
 
 
-class ImageRows(NamedTuple):
-    """An encoded slice of an image, with a row for each of its KV cells.
+class MediaRows(NamedTuple):
+    """An encoded slice of an image or a clip, with a row for each of its KV cells.
 
     Placed at `start`, its cells have the positions `origin + shift * start`. Those have one axis,
     or four with M-RoPE.
@@ -60,9 +60,9 @@ class ImageRows(NamedTuple):
     shift: NDArray[np.int32]
     causal: bool
 
-    def part(self, start: int, end: int) -> "ImageRows":
+    def part(self, start: int, end: int) -> "MediaRows":
         rows = slice(start, end)
-        return ImageRows(
+        return MediaRows(
             self.embeddings[rows], self.origin[:, rows], self.shift[:, rows], self.causal
         )
 
@@ -171,7 +171,7 @@ class Context:
             )
         return np.split(states, np.cumsum(counts[:-1], dtype=int))
 
-    def decode_image(self, slot: int, position: int, rows: ImageRows) -> None:
+    def decode_media(self, slot: int, position: int, rows: MediaRows) -> None:
         positions = np.ascontiguousarray(rows.origin + rows.shift * position, np.int32)
         llama_cpp.llama_set_causal_attn(self._handle, rows.causal)
         try:

@@ -13,13 +13,13 @@ from typing import Any
 
 from cortexlite.worker.llama.vocabulary import Vocabulary
 
-_IMAGE_NONCE = f"8{secrets.randbelow(10**19):019}"
-_IMAGE_MARK = re.compile(_IMAGE_NONCE + r"(\d{4})")
+_MEDIA_NONCE = f"8{secrets.randbelow(10**19):019}"
+_MEDIA_MARK = re.compile(_MEDIA_NONCE + r"(\d{4})")
 
 
-def image_mark(number: int) -> str:
-    """Text that holds an image's place while a template renders, and that no client can guess."""
-    return f"{_IMAGE_NONCE}{number:04}"
+def media_mark(number: int) -> str:
+    """Text that holds the place of an image or a clip in a template. No client can guess it."""
+    return f"{_MEDIA_NONCE}{number:04}"
 
 
 def any_of(words: Iterable[str]) -> str:
@@ -55,10 +55,10 @@ class ControlGuard:
         return self._placeholder.sub(lambda found: self._vocabulary.spelling(int(found[1])), text)
 
     def encode(self, text: str) -> list[int]:
-        """Tokenize a prompt that was rendered from hidden data. Image n becomes the id ~n."""
+        """Tokenize a prompt that was rendered from hidden data. Media n becomes the id ~n."""
         tokens = []
         # Splitting on a group puts plain text at the even indexes, and matches at the odd ones.
-        for index, run in enumerate(_IMAGE_MARK.split(text)):
+        for index, run in enumerate(_MEDIA_MARK.split(text)):
             tokens += [~int(run)] if index % 2 else self._encode_text(run)
         return tokens
 

@@ -6,7 +6,7 @@ from cortexlite.ipc.loading import Build, Load, Prices, Probe, Profile, Race, Re
 from cortexlite.worker.engine.kv.disk import CacheFolder
 from cortexlite.worker.engine.packer import CARD_PACK, CPU_PACK
 from cortexlite.worker.engine.step_budget import on_cards, on_cpu
-from cortexlite.worker.input.image_encoder import ImageEncoder
+from cortexlite.worker.input.media_encoder import MediaEncoder
 from cortexlite.worker.input.prompts import PromptBuilder
 from cortexlite.worker.kernels.choice import KernelChoice, choose
 from cortexlite.worker.kernels.library import KernelPositions
@@ -48,7 +48,7 @@ def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:
         model = LlamaModel(
             load.path, profile.placement, repack=repack, head=profile.head, metadata=_rope(load)
         )
-    prompt_builder = PromptBuilder(model, load, _image_encoder(load, model, kernels))
+    prompt_builder = PromptBuilder(model, load, _media_encoder(load, model, kernels))
     runner: Runner
     prices = None
     if load.task == "generation":
@@ -123,13 +123,13 @@ def _generation_runner(
     return runner, prices
 
 
-def _image_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> ImageEncoder | None:
+def _media_encoder(load: Load, model: LlamaModel, kernels: KernelChoice) -> MediaEncoder | None:
     def open_projector() -> Projector:
         assert load.projector
         with kernels.in_use():
             return Projector(load.projector.path, model, load.threads)
 
-    image_encoder = ImageEncoder(open_projector) if load.projector else None
-    if image_encoder and load.needs_projector:
-        _ = image_encoder.projector  # opened now, so that a bad one fails the load
-    return image_encoder
+    media_encoder = MediaEncoder(open_projector) if load.projector else None
+    if media_encoder and load.needs_projector:
+        media_encoder.projector()  # opened now, so that a bad one fails the load
+    return media_encoder

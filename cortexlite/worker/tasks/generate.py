@@ -66,7 +66,7 @@ class GenerationRunner(Engine):
         adapter = self._adapters.get(settings.adapter, settings.scale) if settings.adapter else None
         prompts = self._prompt_builder.prompts(job, settings)
         prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        _check_prompt_scores(job, prompt_tokens, has_images=bool(prompts[0].slices))
+        _check_prompt_scores(job, prompt_tokens, has_media=bool(prompts[0].slices))
         report = Countdown(job_id, len(prompts) * job.choices, self._emit)
         stops = IndentStops(job.stops, job.min_indent) if job.min_indent else Stops(job.stops)
         prediction = self._vocabulary.encode(job.prediction[: limits.UNBROKEN_CHARS])
@@ -174,11 +174,11 @@ def _prompt_scores(job: Generate) -> dict[str, int]:
     return {param: top for param, top in asked.items() if top is not None}
 
 
-def _check_prompt_scores(job: Generate, prompt_tokens: int, *, has_images: bool) -> None:
+def _check_prompt_scores(job: Generate, prompt_tokens: int, *, has_media: bool) -> None:
     listed = ({"echo": 0} if job.echo else {}) | _prompt_scores(job)
     for param, top in listed.items():
-        if has_images:
-            raise InvalidInput(f"'{param}' cannot score a prompt that has images.", param)
+        if has_media:
+            raise InvalidInput(f"'{param}' cannot score a prompt that has images or audio.", param)
         if prompt_tokens * job.choices * (1 + top) > limits.ECHOED:
             raise InvalidInput(
                 f"'{param}' would return more than {limits.ECHOED} tokens and alternatives. "

@@ -47,5 +47,7 @@ _KNOWN = (
 
 def find_thinking(template: str) -> Thinking | None:
     """The first known tags that a template mentions."""
+    if "<asr_text>" in template:  # Qwen3-ASR names the language that it hears, and then writes
+        return Thinking("language", "<asr_text>")
     named = (t for t in _KNOWN if t.open in template or (t.close in template and not t.section))
     return next(named, None)

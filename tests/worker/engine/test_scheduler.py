@@ -14,7 +14,7 @@ from cortexlite.worker.engine.kv.keys import Slice, keys_of
 from cortexlite.worker.engine.sequence import (
     SequenceStatus,
 )
-from cortexlite.worker.llama.context import ImageRows
+from cortexlite.worker.llama.context import MediaRows
 from tests.kit.engine import busy, expected_reply, finish, following, job, start
 
 WAITING, PREFILLING, DECODING, PREEMPTED, FINISHED = SequenceStatus
@@ -229,7 +229,7 @@ def test_others_are_served_while_memory_is_found_for_a_large_state(monkeypatch):
 def with_image(sequences, cells, encoded, causal=True):
     """The same job, where the prompt's tokens from the second on are the rows of an image."""
     prompt, positions = sequences[0].prompt, np.arange(cells)[None]
-    rows = ImageRows(prompt.tokens[1 : cells + 1, None], positions, np.ones_like(positions), causal)
+    rows = MediaRows(prompt.tokens[1 : cells + 1, None], positions, np.ones_like(positions), causal)
     prompt.slices = [Slice(1, cells, cells, "image", lambda: encoded.wait(20) and rows)]
     prompt.keys = keys_of(prompt.tokens, prompt.slices)
     return sequences

@@ -9,8 +9,9 @@ from PIL import Image as Pillow
 from PIL import ImageOps
 
 from cortexlite.ipc.errors import InvalidInput, NoSpace
-from cortexlite.ipc.jobs import Image
+from cortexlite.ipc.jobs import Media
 from cortexlite.worker.input import images
+from cortexlite.worker.input.media import read_file
 from tests.kit.images import chunk, encoded, plain, saved, word
 
 UPRIGHT = word("Up", size=(160, 96))
@@ -28,9 +29,9 @@ def exif(orientation):
 
 
 def decoded(file):
-    image = Image(encoded(file), "image")
+    image = Media(encoded(file), "image")
     assert images.pixel_count(image, file)
-    return np.asarray(images.decode(image, images.read_file(image)), int)
+    return np.asarray(images.decode(image, read_file(image)), int)
 
 
 def with_chunk(png, kind, data):
@@ -107,7 +108,7 @@ def test_base64_may_be_wrapped_unpadded_or_safe_for_urls(size):
     data = Random(size).randbytes(size)
     spellings = [base64.encodebytes(data).replace(b"\n", b"\r\n"), base64.urlsafe_b64encode(data)]
     for text in (*spellings, spellings[1].rstrip(b"=")):
-        assert images.read_file(Image(text.decode(), "image")) == data
+        assert read_file(Media(text.decode(), "image")) == data
 
 
 def test_scaling_in_bands_leaves_no_seam():

@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from cortexlite.worker.llama.context import ImageRows
+from cortexlite.worker.llama.context import MediaRows
 
 Keys = NDArray[np.int64]
 
 
 class Slice(NamedTuple):
-    """A part of an image that is encoded in one piece."""
+    """A part of an image or of a clip that is encoded in one piece."""
 
     start: int
     cells: int
     positions: int  # under M-RoPE, fewer than its cells
-    name: str  # no other slice of any image has it
-    rows: Callable[[], ImageRows]
+    name: str  # no other slice has it
+    rows: Callable[[], MediaRows]
 
     @property
     def end(self) -> int:
