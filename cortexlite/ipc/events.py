@@ -15,13 +15,15 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Candidate(Struct, array_like=True, gc=False):
     piece: bytes
     logprob: float
+    token: int
 
 
 class TokenLogprob(Struct, array_like=True, gc=False):
     piece: bytes
-    logprob: float | None  # None for a prompt's first token
+    logprob: float | None  # None for a prompt's first token, or if only ids were asked for
     top: list[Candidate]
     offset: int  # in characters, from the start of the prompt
+    token: int
 
 
 class Accepted(Struct, tag=True):
@@ -96,6 +98,7 @@ class Finished(Struct, tag=True):
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     ids: list[int] | None = None
+    prompt_tokens: int = 0
 
 
 class Vector(Struct, tag=True):

@@ -157,6 +157,8 @@ class Generate(Struct, tag=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to list
     prompt_logprobs: int | None = None  # the same, for `PromptScores`
+    token_ids: bool = False  # deltas list their tokens, even without `logprobs`
+    temperature_last: bool = False  # top-p and min-p cut before it, as in llama.cpp
     echo: bool = False
     suffix: str | None = None
     files: list[tuple[str, str]] | None = None  # names and texts, around a middle to fill in
@@ -176,6 +178,7 @@ class Embed(Struct, tag=True):
     inputs: list[str | list[int]]
     dimensions: int | None = None
     truncate: bool = False
+    norm: int = 2  # llama.cpp's numbering: -1 is none, 0 fills 16 bits, and any other is a p-norm
 
 
 class Rerank(Struct, tag=True):
@@ -192,6 +195,10 @@ class Tokenize(Struct, tag=True):
     parse_special: bool = True
 
 
+class Render(Struct, tag=True):
+    prompt: Chat
+
+
 class Detokenize(Struct, tag=True):
     tokens: list[int]
 
@@ -200,7 +207,7 @@ class Cancel(Struct, tag=True):
     """Ends the job that has this order's id."""
 
 
-Job = Generate | Embed | Rerank | Tokenize | Detokenize
+Job = Generate | Embed | Rerank | Tokenize | Render | Detokenize
 
 
 class Order(Struct, array_like=True):

@@ -14,6 +14,7 @@ FORM_FIELDS = 1024
 CHOICES = 128
 SEQUENCES = 2048  # prompts times choices in one request
 INPUTS = 4096  # texts to embed, or documents to rank
+TEXTS_AMONG_IDS = 1024  # in the prompts and biases of llama-server's routes
 MESSAGES = 10_000
 STOPS = 256
 STOP_CHARS = 1024

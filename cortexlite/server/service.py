@@ -141,18 +141,23 @@ class Service:
         for text in (await self.problems(await self.models())).values():
             log.warning("%s", text)
 
-    async def named_or_only(self, name: str | None) -> Model:
-        """With no name: the only text-generation model that is loaded, or else the only one."""
+    async def model_or_only(self, name: str | None, task: Task) -> Model:
+        """A model to run for this task, which a request need not name if there is only one."""
+        return await self.model(name or (await self.named_or_only(None, task)).name, task)
+
+    async def named_or_only(self, name: str | None, task: Task = "generation") -> Model:
+        """With no name: the only model for this task that is loaded, or else the only one."""
         if name:
             return await self.model(name)
-        models = [m for m in await self.servable_models() if m.header.task == "generation"]
+        models = [m for m in await self.servable_models() if m.header.task == task]
         loaded = [model for model in models if self.pool.current(model)]
         if len(loaded) == 1:
             return loaded[0]
         models = [model for model in models if not model.app] or models
         if len(models) != 1:
             names = ", ".join(model.name for model in models) or "none"
-            raise InvalidInput(f"Set 'model'. The text-generation models are: {names}.", "model")
+            kind = "text-generation" if task == "generation" else task
+            raise InvalidInput(f"Set 'model'. The {kind} models are: {names}.", "model")
         return models[0]
 
     async def stop(self, name: str) -> tuple[str, bool]:

@@ -18,6 +18,7 @@ from cortexlite.ipc.jobs import (
     Job,
     ModelSettings,
     Order,
+    Render,
     Tokenize,
 )
 from cortexlite.worker.background import lower_priority
@@ -94,6 +95,8 @@ class Intake:
     def _prepare(self, job_id: int, job: Job, settings: ModelSettings) -> None:
         if isinstance(job, Tokenize):
             self._end(job_id, Accepted(0), self._prompt_builder.tokenize(job, settings), Done())
+        elif isinstance(job, Render):
+            self._end(job_id, Accepted(0), self._prompt_builder.render(job, settings), Done())
         elif isinstance(job, Detokenize):
             self._end(job_id, Accepted(0), self._prompt_builder.text(job), Done())
         else:

@@ -1,9 +1,12 @@
 """The routes that llama-server's and Cohere's clients expect."""
 
+import json
+
+import numpy as np
 import pytest
 
 from tests.kit import tiny
-from tests.kit.server import CHAT, RERANKER, user
+from tests.kit.server import CHAT, EMBEDDER, RERANKER, user
 
 CODE = {"input_prefix": "def f():", "input_suffix": "", "temperature": 0}
 
@@ -39,6 +42,96 @@ def test_an_empty_suffix_still_fills_in_where_the_model_can(lab, coder):
         for model in (coder, "llama")
     ]
     assert counts == [6, 3]
+
+
+GREEDY = {"n_predict": 6, "temperature": 0}
+
+
+def events(reply):
+    return [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
+
+
+def test_a_templated_chat_completes_as_the_chat_itself_does_streamed_or_not(server):
+    chat = {"messages": user("What is the capital of France?")}
+    prompt = server.ask("apply-template", **chat)["prompt"]
+    assert prompt.endswith("France?<|im_end|>\n<|im_start|>assistant\n")
+    body = {"prompt": prompt, "n_probs": 2, "return_tokens": True} | GREEDY
+    whole = server.ask("completion", **body)
+    (expected,) = server.chat(CHAT, chat["messages"], max_tokens=6, temperature=0)
+    assert (whole["content"], whole["stop_type"]) == (expected["text"], "limit")
+    assert server.ask("detokenize", tokens=whole["tokens"])["content"] == whole["content"]
+    scored = whole["completion_probabilities"]
+    assert [token["top_logprobs"][0]["id"] for token in scored] == whole["tokens"]
+    *pieces, last = events(server.post("completion", **body, stream=True))
+    assert [token for piece in pieces for token in piece["completion_probabilities"]] == scored
+    assert [token for piece in pieces for token in piece["tokens"]] == whole["tokens"]
+    assert last["stop"] and last["generation_settings"]["top_p"] == 0.9  # the catalog's
+
+
+def test_each_shape_of_prompt_gives_its_own_tokens(lab):
+    def results(prompt):
+        reply = lab.ask("completion", model="llama", prompt=prompt, return_tokens=True, **GREEDY)
+        replies = reply if isinstance(reply, list) else [reply]
+        return [(one["tokens_evaluated"], one["tokens"]) for one in replies]
+
+    (text,), (bare,) = results("abc"), results([97, 98, 99])
+    assert (text[0], bare[0]) == (4, 3)  # only a prompt that starts with text gets BOS
+    assert results(["a", 98, "c"]) == results({"prompt_string": "abc"}) == [text]
+    assert results(["abc", [97, "bc"], ["ab", 99]]) == [text, bare, text]
+    rendered = lab.ask("apply-template", model="llama", messages=user("a"))["prompt"]
+    assert rendered == "<|turn|>user\na<|eot_id|><|turn|>"
+
+
+def test_biases_take_texts_and_bans(lab, coder):
+    def content(model, bias):
+        return lab.ask("completion", model=model, prompt="x", logit_bias=bias, **GREEDY)["content"]
+
+    assert content("llama", [[113, 200]]) == content("llama", {"q": 200}) == "qqqqqq"
+    assert content("llama", [["qz", 200], [113, False]]) == "zzzzzz"
+
+
+def test_the_temperature_comes_last_and_samplers_choose_what_runs(lab, coder):
+    def contents(**body):
+        body |= {"model": coder, "prompt": "x", "n_predict": 1, "n_cmpl": 30, "seed": 1}
+        return {one["content"] for one in lab.ask("completion", **body)}
+
+    assert contents(temperature=50) == {"\n    a = 1"}  # min-p has left no other token
+    assert len(contents(temperature=50, samplers=["top_k", "tfs_z", "temp"])) > 5
+    assert len(contents(temperature=50, samplers=["temperature", "xtc"])) > 5  # XTC is off
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"samplers": ["temperature", "top_k"]},
+        {"dynatemp_range": 0.5},
+        {"lora": [{"id": 0, "scale": 1}]},
+        {"prompt": []},
+        {"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}},
+    ],
+    ids=str,
+)
+def test_what_completion_cannot_honour_is_named(lab, field):
+    unchanged = {"dynatemp_range": 0, "min_keep": 0, "lora": [], "adaptive_target": -0.01}
+    body = {"model": "llama", "prompt": "a", "cache_prompt": True, "id_slot": -1} | unchanged
+    lab.ask("completion", **body, **GREEDY)
+    assert lab.refused("completion", **body | field).param.startswith(*field)
+
+
+def test_embedding_has_llama_servers_shape_and_norms(server):
+    def vector(**body):
+        (reply,) = server.ask("embedding", content="A cat.", **body)
+        return np.array(*reply["embedding"])
+
+    expected = server.ask("embeddings", model=EMBEDDER, input=["A cat.", "A dog."])["data"]
+    replies = server.ask("embedding", input=["A cat.", ["A", 3899, "."]])
+    assert replies == [{"index": e["index"], "embedding": [e["embedding"]]} for e in expected]
+    raw = vector(embd_normalize=-1)
+    assert np.linalg.norm(raw) > 2 and vector() == pytest.approx(
+        raw / np.linalg.norm(raw), abs=1e-6
+    )
+    assert np.abs(vector(embd_normalize=1)).sum() == pytest.approx(1)
+    assert np.abs(vector(embd_normalize=0)).max() == pytest.approx(32760)
 
 
 def test_props_and_the_tokenizer_have_llama_servers_shape(server):

@@ -13,13 +13,13 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from cortexlite.models.library import Library
 from cortexlite.server.app import ROUTES
-from tests.kit import tiny
+from tests.kit import audio, tiny
 from tests.kit.hub import Hub
 from tests.kit.server import EMBEDDER, RERANKER, Running
 
 MODELS = {"embed": EMBEDDER, "rerank": RERANKER}
 CHECKS = [not_a_server_error, response_schema_conformance]
-MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)")
+MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)|/audio/")
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +68,15 @@ def test_no_generated_request_gets_a_5xx_or_kills_a_worker(target, route):
     assert "ended with" not in server.log
 
 
-def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama):
-    """Fuzzing cannot guess a model's name or a response's id, so it sees these routes refuse."""
+def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama, tmp_path):
+    """Fuzzing cannot guess a name, an id or a sound, so it sees these routes refuse."""
     hub.repos = {name: {"m.gguf": llama.read_bytes()} for name in ("acme/a", "acme/b", "acme/c")}
+    hub.repos["acme/ears"] = {
+        "ears.gguf": tiny.scripted(tmp_path / "ears.gguf", ["Hello"]).read_bytes(),
+        "mmproj.gguf": audio.projector(tmp_path / "mmproj.gguf", width=320).read_bytes(),
+    }
     with Running(env=hub.env) as server:
+        server.ask("models/pull", model="acme/ears", stream=False)
         schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
         untried = {(route.method, route.path) for route in ROUTES if MANAGING.search(route.path)}
 
@@ -94,6 +99,7 @@ def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama):
         call("POST", "/v1/models/stop", model="acme/a")
         call("DELETE", "/v1/models/{id}", "acme/a")
         call("DELETE", "/api/delete", model="acme/b")
+        call("POST", "/v1/audio/transcriptions", model="acme/ears", file=audio.tone())
         for path in ("/api/create", "/api/copy", "/api/push"):
             call("POST", path, status=400)
         call("POST", "/api/blobs/{id}", "sha256", status=400)

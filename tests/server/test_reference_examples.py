@@ -12,7 +12,7 @@ from tests.kit import tiny
 from tests.kit.hub import Hub
 from tests.kit.server import EMBEDDER, RERANKER, Running
 
-WITH_BODY = [route for route in ROUTES if route.body]
+WITH_BODY = [route for route in ROUTES if route.body and not route.form]
 MANAGING = ("/v1/models/pull", "/v1/models/cancel", "/api/pull", "/api/delete")
 # A field that means something only beside another gets that one's example too.
 NEEDS = {
@@ -60,7 +60,7 @@ def catalogued(starters, tmp_path_factory):
 
 
 def test_each_request_field_is_explained_with_an_example_of_its_type():
-    for route in WITH_BODY:
+    for route in (route for route in ROUTES if route.body):
         for field in msgspec.structs.fields(route.body):
             described = fields_of(route)[field.encode_name]
             assert described.get("description"), (route.body, field.name)

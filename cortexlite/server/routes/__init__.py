@@ -29,13 +29,22 @@ from collections.abc import Collection
 
 from cortexlite.protocols.anthropic.models import VERSION_HEADER
 from cortexlite.protocols.dialect import Dialect
-from cortexlite.server.routes import anthropic, inference, models, ollama, operations, responses
+from cortexlite.server.routes import (
+    anthropic,
+    inference,
+    llama_server,
+    models,
+    ollama,
+    operations,
+    responses,
+)
 
 _TABLES = [
     inference.table,
     responses.table,
     anthropic.table,
     ollama.table,
+    llama_server.table,
     models.table,
     operations.table,
 ]

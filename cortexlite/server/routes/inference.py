@@ -1,9 +1,6 @@
-"""Completions, chat, infill, embeddings, reranking and the tokenizer."""
+"""Completions, chat, transcription, embeddings, reranking and the tokenizer."""
 
 from functools import partial
-from typing import Any
-
-from msgspec.structs import replace
 
 from cortexlite.ipc.errors import Unavailable
 from cortexlite.ipc.events import Text, Tokens
@@ -11,7 +8,6 @@ from cortexlite.ipc.jobs import Detokenize
 from cortexlite.ipc.loading import Ready
 from cortexlite.models.model import Model
 from cortexlite.protocols.cohere import Ranking, RerankRequest, ranking
-from cortexlite.protocols.llama_server import InfillReply, InfillRequest, Properties, properties
 from cortexlite.protocols.openai.chat import ChatChoice, ChatReply, ChatRequest
 from cortexlite.protocols.openai.chunks import Envelope
 from cortexlite.protocols.openai.completions import (
@@ -98,24 +94,6 @@ async def rerank_v2(exchange: Exchange, request: RerankRequest) -> Ranking:
     return await rerank(exchange, request)
 
 
-@table.route("POST", "/infill", body=InfillRequest, reply=dict[str, Any] | list[dict[str, Any]])
-async def infill(exchange: Exchange, request: InfillRequest) -> None:
-    """Fill in the middle of a file, as llama-server does for editors."""
-    found = await exchange.service.named_or_only(request.model)
-    model = await exchange.service.model(found.name, "generation")  # checks the model's task
-    reply = InfillReply(request, model.name)
-    await generate(exchange, model, request.to_job(), reply, stream=request.stream)
-
-
-@table.route("GET", "/props", reply=Properties, query=("model",))
-async def props(exchange: Exchange, model: str | None) -> Properties:
-    """Describe a loaded model, as llama-server does."""
-    found = await exchange.service.named_or_only(model)
-    ready = await exchange.service.pool.start(found)
-    ready = replace(ready, tokenizer=_tokenizer(found, ready))
-    return properties(found.name, found.files[0].name, found.sampling, ready, found.media)
-
-
 @table.route("POST", "/tokenize", body=TokenizeRequest, reply=Tokenized)
 async def tokenize(exchange: Exchange, request: TokenizeRequest) -> Tokenized:
     """List the token ids of a text or a conversation."""
@@ -138,10 +116,10 @@ async def detokenize(exchange: Exchange, request: DetokenizeRequest) -> Detokeni
 async def tokenizer_info(exchange: Exchange, model: str | None) -> dict[str, str | None]:
     """Describe a model's special tokens and chat template."""
     found = await exchange.service.named_or_only(model)
-    return _tokenizer(found, await exchange.service.pool.start(found))
+    return tokenizer_of(found, await exchange.service.pool.start(found))
 
 
-def _tokenizer(model: Model, ready: Ready) -> dict[str, str | None]:
+def tokenizer_of(model: Model, ready: Ready) -> dict[str, str | None]:
     return ready.tokenizer | {
         "chat_template": model.entry.template or ready.tokenizer["chat_template"]
     }

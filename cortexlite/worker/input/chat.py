@@ -43,6 +43,9 @@ class ChatEncoder:
         """The prompt's tokens alone. In place of media n they hold the negative id ~n."""
         return self._guard.encode(self._render(chat, check_length)[1].text)
 
+    def text(self, chat: Chat) -> str:
+        return self._guard.restore(self._render(chat, check_length=lambda text: None)[1].text)
+
     def encode(
         self, chat: Chat, constraint: Constraint | None, check_length: Callable[[str], None]
     ) -> Prompt:

@@ -10,7 +10,16 @@ from msgspec.structs import replace
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, PromptTooLong
 from cortexlite.ipc.events import Text, Tokens
-from cortexlite.ipc.jobs import Chat, Detokenize, Generate, Media, Message, ModelSettings, Tokenize
+from cortexlite.ipc.jobs import (
+    Chat,
+    Detokenize,
+    Generate,
+    Media,
+    Message,
+    ModelSettings,
+    Render,
+    Tokenize,
+)
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.background import Background
 from cortexlite.worker.cancellation import check_cancelled
@@ -143,6 +152,13 @@ class PromptBuilder:
             ids = vocabulary.encode(job.prompt, special=job.parse_special)
             ids = vocabulary.with_special_tokens(ids) if job.add_special else ids
         return Tokens(ids, list(map(vocabulary.piece, ids)) if job.pieces else None)
+
+    def render(self, job: Render, settings: ModelSettings) -> Text:
+        """A chat's prompt, without the BOS that tokenizing it would add."""
+        text = self._chat_encoder(settings.template).text(_with_settings(job.prompt, settings))
+        vocabulary = self._vocabulary
+        bos = vocabulary.spelling(vocabulary.bos) if vocabulary.adds_bos else ""
+        return Text(text.removeprefix(bos))
 
     def text(self, job: Detokenize) -> Text:
         self._vocabulary.check(job.tokens, "'tokens'", "tokens")

@@ -58,8 +58,8 @@ class PromptText:
 
     def logprob(self, token: int, score: TokenScore | None, offset: int) -> TokenLogprob:
         piece = self.vocabulary.piece
-        top = [Candidate(piece(other), logprob) for other, logprob in score.top] if score else []
-        return TokenLogprob(piece(token), score.logprob if score else None, top, offset)
+        top = [Candidate(piece(id), logprob, id) for id, logprob in score.top] if score else []
+        return TokenLogprob(piece(token), score.logprob if score else None, top, offset, token)
 
     def _offsets(self) -> list[int]:
         """Where each token starts in the text, in characters."""
@@ -134,12 +134,10 @@ class Choice:
         logprob = None
         if score:
             self._total_logprob += score.logprob
-            # A chat's logprobs must spell its content, so hidden tokens have none. A completion
-            # lists every token, which evaluation harnesses rely on.
-            if not (hidden and isinstance(self._text.given, Chat)):
-                logprob = self._text.logprob(
-                    token, score, len(self._text.text) + pipeline.characters
-                )
+        # A chat's logprobs must spell its content, so hidden tokens have none. A completion lists
+        # every token, which evaluation harnesses rely on.
+        if (score or self._job.token_ids) and not (hidden and isinstance(self._text.given, Chat)):
+            logprob = self._text.logprob(token, score, len(self._text.text) + pipeline.characters)
         for delta in pipeline.push(b"" if hidden else vocabulary.piece(token), logprob):
             self._report.emit(delta)
         return ends or self._cut or pipeline.stop is not None
@@ -167,5 +165,6 @@ class Choice:
                 prefill_seconds=self._prefill_seconds,
                 decode_seconds=time.perf_counter() - self._started,
                 ids=None if self._job.earlier is None else self._prompt.tokens + self._tokens,
+                prompt_tokens=len(self._prompt.tokens),
             )
         )

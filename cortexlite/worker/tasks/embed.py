@@ -22,6 +22,7 @@ _TIKTOKEN_HINT = (
     "check_embedding_ctx_length=False, or set 'tiktoken' for this model in a catalog."
 )
 _NOT_FINITE = Failed.of(ModelFailure("The model gave NaN. Its weights may be damaged."))
+_LARGEST_IN_16_BITS = 32760
 _OVERLONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 
 
@@ -80,8 +81,8 @@ class EmbeddingRunner(_PoolingRunner):
             vector = vector[: job.dimensions]
             if not np.isfinite(vector).all():
                 return report.emit(_NOT_FINITE)
-            unit = vector / (np.linalg.norm(vector) or 1)
-            report.part_done(Vector(index, unit.astype("<f4").tobytes()))
+            scaled = vector / (_length(vector, job.norm) or 1)
+            report.part_done(Vector(index, scaled.astype("<f4").tobytes()))
 
         inputs = [
             Input(job_id, self._tokens(given, f"input[{i}]", job.truncate), partial(deliver, i))
@@ -103,6 +104,14 @@ class EmbeddingRunner(_PoolingRunner):
             raise self._too_long(where, str(len(tokens)))
         _, after = self._vocabulary.special_tokens_around
         return tokens[: self._length - len(after)] + after
+
+
+def _length(vector: Floats, norm: int) -> float:
+    if norm < 0:
+        return 1
+    if norm == 0:
+        return float(np.abs(vector).max()) / _LARGEST_IN_16_BITS
+    return float(np.linalg.norm(vector if norm == 2 else vector.astype(np.float64), norm))
 
 
 class RerankRunner(_PoolingRunner):

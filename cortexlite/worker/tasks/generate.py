@@ -156,6 +156,7 @@ class GenerationRunner(Engine):
                     job.logit_bias,
                     prompt.tokens,
                     self._vocabulary.piece,
+                    temperature_last=job.temperature_last,
                 ),
                 max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
                 min_tokens=job.min_tokens,

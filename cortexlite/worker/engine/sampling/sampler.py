@@ -1,7 +1,7 @@
 """Logits to one token, in a few vectorised passes. The usual settings sort nothing.
 
 The order is: penalties, the grammar's mask, top-n-sigma, top-k, and the draw (temperature, top-p,
-min-p). With typical-p or XTC, the draw takes llama.cpp's order, which has the temperature last.
+min-p). With typical-p or XTC, or on request, it takes llama.cpp's order: the temperature last.
 
 To add a sampler:
 
@@ -94,7 +94,10 @@ class Sampler:
         bias: Mapping[int, float],
         prompt: Sequence[int] = (),
         piece: Callable[[int], bytes] = lambda token: b"",
+        *,
+        temperature_last: bool = False,
     ) -> None:
+        self._temperature_last = temperature_last
         self._settings = settings
         self._temperature = 1.0 if settings.temperature is None else settings.temperature
         self._top_p = 1.0 if settings.top_p is None else settings.top_p
@@ -145,6 +148,8 @@ class Sampler:
             return best if greedy else self._mirostat((scores - scores[best]) / self._temperature)
         # Top-p and min-p alone are left to _draw, which needs no sort.
         truncates = self._typical_p < 1 or bool(settings.xtc_probability)
+        if self._temperature_last and not greedy and (self._top_p < 1 or settings.min_p):
+            truncates = True
         if self._top_p == 0 or (greedy and not truncates):
             return best
         if (sigmas := settings.top_n_sigma or 0) > 0:
