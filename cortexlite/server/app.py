@@ -34,6 +34,7 @@ _PAGE_HEADERS = {
     "img-src 'self' data:; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'",
     "referrer-policy": "no-referrer",
+    "x-dns-prefetch-control": "off",  # or a link that a model wrote would be looked up
     "cache-control": "no-cache",
 }
 

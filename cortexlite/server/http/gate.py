@@ -116,14 +116,15 @@ class Gate:
                 fields["prompt_per_second"], fields["completion_per_second"] = rates
         if exchange.failure:
             fields["reason"] = redacted_reason(exchange.failure)
-        quiet = _is_routine_poll(scope["method"], exchange.headers, status)
+        quiet = _is_routine_poll(scope["method"], scope["path"], exchange.headers, status)
         log.log(logging.DEBUG if quiet else logging.INFO, "request", extra={"fields": fields})
 
 
-def _is_routine_poll(method: str, headers: Mapping[str, str], status: int) -> bool:
+def _is_routine_poll(method: str, path: str, headers: Mapping[str, str], status: int) -> bool:
     """The page also polls while it waits for the key. A wrong key is never routine."""
     awaits_key = status == 401 and "authorization" not in headers and "x-api-key" not in headers
-    return method == "GET" and "x-poll" in headers and (status == 200 or awaits_key)
+    changes_nothing = method == "GET" or path == "/v1/markdown"
+    return changes_nothing and "x-poll" in headers and (status == 200 or awaits_key)
 
 
 async def _preflight(exchange: Exchange) -> None:

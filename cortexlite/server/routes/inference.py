@@ -8,6 +8,7 @@ from cortexlite.ipc.jobs import Detokenize
 from cortexlite.ipc.loading import Ready
 from cortexlite.models.model import Model
 from cortexlite.protocols.cohere import Ranking, RerankRequest, ranking
+from cortexlite.protocols.markdown import Element, MarkdownRequest, parse
 from cortexlite.protocols.openai.chat import ChatChoice, ChatReply, ChatRequest
 from cortexlite.protocols.openai.chunks import Envelope
 from cortexlite.protocols.openai.completions import (
@@ -34,6 +35,7 @@ from cortexlite.server.http.relay import generate, run_job
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)
+_MARKDOWN_COST = 256  # a character takes about as long to parse as this many bytes of JSON
 
 
 @table.route("POST", "/v1/chat/completions", body=ChatRequest, reply=Envelope[ChatChoice])
@@ -117,6 +119,12 @@ async def tokenizer_info(exchange: Exchange, model: str | None) -> dict[str, str
     """Describe a model's special tokens and chat template."""
     found = await exchange.service.named_or_only(model)
     return tokenizer_of(found, await exchange.service.pool.start(found))
+
+
+@table.route("POST", "/v1/markdown", body=MarkdownRequest, reply=Element)
+async def markdown(exchange: Exchange, request: MarkdownRequest) -> Element:
+    """Parse a reply's Markdown into a tree, for the playground."""
+    return await off_loop(_MARKDOWN_COST * len(request.text), parse, request.text)
 
 
 def tokenizer_of(model: Model, ready: Ready) -> dict[str, str | None]:

@@ -16,9 +16,9 @@ const unreachable = () => Object.assign(new Error("The server went away."), { un
 /** Report any failure of `promise` as an unreachable server, unless it was aborted. */
 const overNetwork = (promise) => promise.catch((error) => Promise.reject(error.name === "AbortError" ? error : unreachable()));
 
-async function request(path, body, signal) {
+async function request(path, body, signal, { quiet = !body } = {}) {
   const headers = { "content-type": "application/json" };
-  if (!body) headers["x-poll"] = "1"; // keeps the page's polling out of the server's log
+  if (quiet) headers["x-poll"] = "1"; // keeps the page's polling out of the server's log
   const sentKey = key();
   // A header's characters are sent as bytes, so the key is spelled in UTF-8 first.
   if (sentKey) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(sentKey))}`;
@@ -37,7 +37,7 @@ async function failure(reply) {
   return Object.assign(new Error(`A proxy in front of the server answered with the status ${status}.`), { status });
 }
 
-export const call = async (path, body, signal) => overNetwork((await request(path, body, signal)).json());
+export const call = async (path, body, signal, options) => overNetwork((await request(path, body, signal, options)).json());
 
 export async function* events(path, body, signal) {
   const reply = await request(path, body, signal);

@@ -1,5 +1,6 @@
 // One choice's card, filled in as its chunks arrive.
 
+import { Formatted } from "./markdown.js";
 import { element } from "./page.js";
 
 const BANDS = [0.8, 0.5, 0.2, 0.05, 0];
@@ -18,6 +19,9 @@ export class Choice {
   #thought = element("div");
   #thinking = element("details", { hidden: true, open: true }, element("summary", {}, "Reasoning"), this.#thought);
   #body = element("div", { className: "text" });
+  #formatted = new Formatted((hasFormatting) => this.#showFormatted(hasFormatting));
+  #raw = element("input", { type: "checkbox" });
+  #rawLabel = element("label", { className: "check raw", hidden: true }, this.#raw, "As written");
   #reason = element("small");
   #chosen = null;
 
@@ -25,8 +29,10 @@ export class Choice {
   constructor(picker) {
     this.picker = picker;
     const label = element("label", { className: "check" }, picker, "Continue from this");
-    const footer = element("footer", {}, label, this.#reason);
-    this.card = element("article", { className: "choice" }, this.#thinking, this.#body, footer);
+    const footer = element("footer", {}, label, this.#rawLabel, this.#reason);
+    this.card = element("article", { className: "choice" }, this.#thinking, this.#body, this.#formatted.view, footer);
+    this.#showFormatted(false);
+    this.#raw.onchange = () => this.#showFormatted(true);
     this.#body.onclick = ({ target }) => this.#choose(target.closest("span"));
     this.#body.onkeyup = ({ key }) => key === "Tab" && this.#step(this.#body.firstElementChild);
     this.#body.onblur = () => this.#choose(null);
@@ -51,6 +57,15 @@ export class Choice {
     for (const character of delta.content ?? "") this.#write(character);
     this.finish = finish_reason;
     this.#reason.textContent = ENDINGS[finish_reason] ?? finish_reason ?? "";
+    this.#formatted.update(this.text, Boolean(finish_reason));
+  }
+
+  /** A reply with no formatting keeps its coloured tokens. */
+  #showFormatted(hasFormatting) {
+    this.#rawLabel.hidden = !hasFormatting;
+    this.#body.hidden = hasFormatting && !this.#raw.checked;
+    this.#formatted.view.hidden = !this.#body.hidden;
+    this.card.dispatchEvent(new Event("formatted", { bubbles: true }));
   }
 
   // Tokens are measured in bytes, since a character may span several and a stop may cut one.
