@@ -71,7 +71,9 @@ def progress_bars() -> Iterator[Report]:
             )
         elif progress.status == "waiting":
             log_once(step, f"Waiting for another pull of {progress.file}")
-        elif progress.total < 2**20:  # small files are done at once
+        elif (
+            progress.total < 2**20 and progress.status != "quantising"
+        ):  # small files are done at once
             return
         elif not sys.stderr.isatty():
             size = f" ({format_size(progress.total)})" if progress.status == "downloading" else ""

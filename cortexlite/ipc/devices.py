@@ -9,6 +9,8 @@ from msgspec import Struct
 from cortexlite.ipc.errors import InvalidInput
 
 MOST_DEVICES = 15  # llama.cpp schedules 16 backends, and one is the CPU
+RESERVE = 2**30
+"""Bytes left free on each card, for the display and for what a backend allocates as it runs."""
 OUT_OF_MEMORY = re.compile(
     r"(?i)(failed|unable) to allocate|out of memory|OutOf\w*Memory|bad_alloc|mmap failed"
     "|allocation failed|ALLOC_FAILED|Insufficient Memory"

@@ -225,6 +225,19 @@ class Lend(Struct, tag=True):
     threads: int
 
 
+class Quantise(Struct, tag=True):
+    """In place of `Load`: write a file's weights in another type, report, and exit."""
+
+    source: str
+    target: str
+    kind: str
+
+
+class Quantising(Struct, tag=True):
+    tensors_done: int
+    tensors: int
+
+
 class Build(Struct, tag=True):
     features: str
     gpus: list[Device]
@@ -232,6 +245,7 @@ class Build(Struct, tag=True):
     kernels: str
     fallback: str | None  # why our kernels do not run, when nobody turned them off
     races: list[Race] = []  # those of the probe's that hold for this machine
+    usable: list[str] = []  # the GPUs that a model takes, unless it is told which
 
 
 class Ready(Struct, tag=True):
@@ -246,5 +260,5 @@ class Ready(Struct, tag=True):
     why_no_head: str | None = None
 
 
-Opening = Load | Probe | Lend
-Greeting = Profile | Ready | Build | Failed
+Opening = Load | Probe | Lend | Quantise
+Greeting = Profile | Ready | Build | Quantising | Failed

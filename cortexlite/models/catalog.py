@@ -20,7 +20,10 @@ LOADING_KEYS = (
     *("kv_cache", "idle_timeout", "projector", "draft"),
 )
 """These decide how a model loads. An entry that sets none shares its source's worker."""
-OWN_KEYS = ("source", "base", "description", "aliases", "download_gb")  # never inherited
+OWN_KEYS = ("source", "base", "description", "aliases", "download_gb", "good_for", "created")
+"""These are never inherited."""
+PATH_KEYS = ("source", "base", "adapter", "projector", "draft")
+Purpose = Literal["chat", "code", "images", "embeddings"]
 
 
 class CatalogEntry(Struct):
@@ -49,6 +52,8 @@ class CatalogEntry(Struct):
     adapter: str | None = None
     scale: Annotated[float, Meta(ge=-100, le=100)] | None = None
     download_gb: Annotated[float, Meta(gt=0, le=10**6)] | None = None
+    good_for: list[Purpose] = []
+    created: bool = False
 
     @property
     def origin(self) -> str:
@@ -84,6 +89,7 @@ class Catalog(dict[str, CatalogEntry]):
         super().__init__(entries or {})
         self.defined_in: dict[str, Path] = {}  # the last file to have each entry
         self.tables: dict[Path, dict[str, Table]] = {}  # what each file gave, for a later reload
+        self.built_in: set[str] = set()  # the entries that no file of the user's mentions
         self.template_files: list[Path] = []
         self.mistakes: dict[str, str] = {}  # what is wrong with each bad entry
         self.unread: dict[Path, str] = {}  # what is wrong with each file that is bad as a whole

@@ -49,9 +49,21 @@ def parse(path: Path, text: str) -> CatalogFile:
                 documents.append(_document(path, section))
             except InvalidInput as error:
                 found.mistakes[name] = error.message
-    for document in documents:
-        _collect(path, document, found)
+    for part in documents:
+        _collect(path, part, found)
     return found
+
+
+def document(path: Path, text: str) -> Table:
+    """The whole file's TOML. Raises for any mistake in that."""
+    return _document(path, list(enumerate(text.split("\n"), 1)))
+
+
+def heading_of(line: str) -> str | None:
+    """The name of the entry that this line opens, if it opens one."""
+    if heading := _HEADING.match(line):
+        return heading[1].strip().strip("\"'“”‘’") or line.strip()
+    return None
 
 
 def unknown_key(key: str, valid: Iterable[str], hint: str = "") -> str:
@@ -65,8 +77,7 @@ def _sections(lines: _Lines) -> tuple[_Lines, dict[str, _Lines]]:
     entries: dict[str, _Lines] = {}
     section = opening
     for number, line in lines:
-        if heading := _HEADING.match(line):
-            name = heading[1].strip().strip("\"'“”‘’") or line.strip()
+        if name := heading_of(line):
             section = entries.setdefault(name, [])
         section.append((number, line))
     return opening, entries

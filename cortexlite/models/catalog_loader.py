@@ -1,5 +1,6 @@
 """Merges the catalog's files. A bad entry is left out, or keeps the table that it last had."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -10,17 +11,16 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from cortexlite.home import home
 from cortexlite.ipc import limits
 from cortexlite.ipc.devices import shares
 from cortexlite.ipc.errors import InvalidInput, did_you_mean
 from cortexlite.ipc.jobs import Sampling
 from cortexlite.models import added, catalog_file
-from cortexlite.models.catalog import Catalog, CatalogEntry, path_or_name
+from cortexlite.models.catalog import PATH_KEYS, Catalog, CatalogEntry, path_or_name
+from cortexlite.models.catalog_editor import own_file
 from cortexlite.models.catalog_file import CatalogFile, Table, read_text, unknown_key
 
 _PACKAGE = Path(__file__).parent.parent
-_PATH_KEYS = ("source", "base", "adapter", "projector", "draft")
 
 
 def built_in_file() -> Path:
@@ -30,22 +30,29 @@ def built_in_file() -> Path:
 
 def catalog_files(extra: Iterable[Path]) -> list[Path]:
     """The files whose edits change the catalog. The first two need not exist."""
-    return [added.RECORD.path, home() / "models.toml", *extra]
+    return [added.RECORD.path, own_file(), *extra]
 
 
 def load_catalog(
-    extra: Iterable[Path] = (), last_good: Catalog | None = None, *, await_saves: bool = False
+    extra: Iterable[Path] = (),
+    last_good: Catalog | None = None,
+    *,
+    await_saves: bool = False,
+    own_text: str | None = None,
 ) -> Catalog:
     """Merge the built-in catalog, added files, the user's own and `extra`. A later one wins.
 
     An editor empties a file, or moves it away, as it saves. With `await_saves`, such a file counts
-    as it did in `last_good`.
+    as it did in `last_good`. `own_text` stands in for the text of the user's own file.
     """
     extra, catalog = list(extra), Catalog()
     for path in dict.fromkeys([built_in_file(), *catalog_files(extra)]):
         before = last_good.tables.get(path, {}) if last_good else {}
         try:
-            found = _read(path, must_exist=path in extra)
+            if own_text and path == own_file():
+                found: CatalogFile | None = catalog_file.parse(path, own_text)
+            else:
+                found = _read(path, must_exist=path in extra)
         except InvalidInput as error:
             if last_good is None and path in extra:  # it was named just now
                 raise
@@ -55,6 +62,7 @@ def load_catalog(
         if found is None and await_saves and before:
             catalog.awaits_save, found = True, CatalogFile(before)
         _merge(catalog, path, found or CatalogFile(), before)
+    _give_way_to_the_user(catalog)
     _drop_taken_aliases(catalog)
     _drop_loops(catalog)
     return catalog
@@ -104,7 +112,7 @@ def _merge(catalog: Catalog, path: Path, found: CatalogFile, before: dict[str, T
 def _with_its_files(catalog: Catalog, path: Path, name: str, table: Table) -> Table:
     """The table with its paths made absolute, and the text of its template's file."""
     table = dict(table)
-    for key in (*_PATH_KEYS, "template"):
+    for key in (*PATH_KEYS, "template"):
         if not isinstance(given := table.get(key), str):
             continue
         if "\0" in given:
@@ -186,6 +194,23 @@ def _check_keys(path: Path, name: str, table: Table) -> None:
             raise InvalidInput(
                 f"{path}: [models.{name}]'s sampling {unknown_key(key, sampling_keys)}"
             )
+
+
+def _give_way_to_the_user(catalog: Catalog) -> None:
+    """A release adds names and aliases, and must take none that the user's entries have."""
+    built_in = built_in_file()
+    catalog.built_in = {name for name in catalog if catalog.defined_in[name] == built_in}
+    offered = {name: table.get("aliases") for name, table in catalog.tables[built_in].items()}
+    # An entry that amends a built-in one has inherited its aliases.
+    yielding = [entry for name, entry in catalog.items() if entry.aliases == offered.get(name)]
+    own_aliases = (e.aliases for name, e in catalog.items() if e.aliases != offered.get(name))
+    given = itertools.chain(catalog.keys() - catalog.built_in, catalog.mistakes, *own_aliases)
+    taken = set(map(str.lower, given))
+    for entry in yielding:
+        entry.aliases = [alias for alias in entry.aliases if alias not in taken]
+    for name in catalog.built_in & taken:
+        catalog.built_in.remove(name)
+        del catalog[name], catalog.defined_in[name]
 
 
 def _drop_taken_aliases(catalog: Catalog) -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, NotFound, Unservable
 from cortexlite.models import added
+from cortexlite.models.catalog import Catalog
 from cortexlite.models.catalog_loader import catalog_files, load_catalog
 from cortexlite.models.gguf.companions import identity
 from cortexlite.models.install.installer import Installer
-from cortexlite.models.inventory import checkpoints
+from cortexlite.models.inventory import checkpoints, locations
 from cortexlite.models.inventory.scan import DiskScanner, Inventory
 from cortexlite.models.model import Model
 from cortexlite.models.progress import Report
@@ -57,6 +58,17 @@ class Library:
                 self._save_deadline = None
             elif self._save_deadline is None:
                 self._save_deadline = time.monotonic() + limits.CATALOG_SAVE_SECONDS
+
+    def catalog_with(self, own_text: str) -> Catalog:
+        """The catalog as it would be if the user's own file had this text."""
+        return load_catalog(self._catalogs, own_text=own_text)
+
+    def is_taken(self, name: str) -> bool:
+        """Whether an entry or a model has this name. The built-in catalog's offers give way."""
+        resolver = self.resolver()
+        entry = self.catalog.name_of(name)
+        is_entry = entry is not None and not resolver.only_offers(entry)
+        return is_entry or bool(self.catalog.mistake_in(name) or named(name, resolver.installed))
 
     def resolver(self, report: Report | None = None) -> Resolver:
         """Over the disk as it is now. With a `report`, it installs what is missing."""
@@ -144,7 +156,8 @@ class Library:
                 for key, file in record.models.items()
                 if key.lower() == name.lower() or file == str(path)
             ]
-            reserved = self.catalog.name_of(name) not in (None, *earlier)
+            entry = self.catalog.name_of(name)
+            reserved = entry and entry not in earlier and not self.resolver().only_offers(entry)
             if reserved or name.lower() in (other.name.lower() for other in others):
                 raise InvalidInput(f"There is a model '{name}' already. Choose another --name.")
             for key in earlier:
@@ -154,7 +167,9 @@ class Library:
         return self.resolver().resolve(name)
 
     def is_path(self, given: str) -> bool:
-        if self.catalog.name_of(given) or self.catalog.mistake_in(given):
+        if name := self.catalog.name_of(given):
+            return _holds_a_model(given) and self.resolver().only_offers(name)
+        if self.catalog.mistake_in(given):
             return False
         if _exists(given) or checkpoints.split_type(_path(given))[1]:
             return True
@@ -175,6 +190,11 @@ class Library:
 
     def _save_is_overdue(self) -> bool:
         return self._save_deadline is not None and time.monotonic() >= self._save_deadline
+
+
+def _holds_a_model(given: str) -> bool:
+    path, _ = checkpoints.split_type(_path(given))
+    return _exists(str(path)) and bool(checkpoints.is_checkpoint(path) or locations.in_folder(path))
 
 
 def _stamps(files: list[Path]) -> dict[Path, str | None]:

@@ -10,7 +10,7 @@ class Progress(Struct, omit_defaults=True):
     """`planned` comes before a download, with its size and the model's memory. `waiting` repeats
     while another pull holds the file."""
 
-    status: Literal["planned", "waiting", "downloading", "verifying", "converting"]
+    status: Literal["planned", "waiting", "downloading", "verifying", "converting", "quantising"]
     file: str
     completed: int
     total: int

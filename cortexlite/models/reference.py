@@ -61,6 +61,11 @@ class Variant:
         found = _QUANT.findall(self.stem)
         return found[-1].upper() if found else None
 
+    @property
+    def is_companion(self) -> bool:
+        """Whether its name says that it is a draft model or an adapter."""
+        return bool(_COMPANION.search(self.stem))
+
     def answers_to(self, wanted: str) -> bool:
         names = (self.quant or "", self.stem, self.name, f"{self.name}.gguf", *self.parts)
         return wanted.lower() in map(str.lower, names)
@@ -123,7 +128,7 @@ def choose(offered: list[Variant], reference: HubReference) -> Variant:
     """The variant that a reference asks for, or a sensible one if it names none."""
     wanted = reference.quant
     found = [variant for variant in offered if not wanted or variant.answers_to(wanted)]
-    found = [variant for variant in found if not _COMPANION.search(variant.stem)] or found
+    found = [variant for variant in found if not variant.is_companion] or found
     if not found:
         names = ", ".join(sorted({variant.quant or variant.name for variant in offered}))
         raise NotFound(

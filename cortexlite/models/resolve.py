@@ -6,16 +6,19 @@ what is missing.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, Unservable, did_you_mean
 from cortexlite.models.catalog import Catalog, CatalogEntry
 from cortexlite.models.inventory import checkpoints
+from cortexlite.models.inventory.locations import created_folder
 from cortexlite.models.inventory.scan import Inventory, NotPulled
 from cortexlite.models.model import Model
 from cortexlite.models.reference import HubReference, untagged
 
+_NEAREST = 5
 _FAULTS = (NotFound, InvalidInput, Unservable)  # of an entry, and not of the hub or the disk
 
 
@@ -26,10 +29,12 @@ class Resolver:
 
     @cached_property
     def _entries(self) -> dict[str, Model | CortexliteError]:
+        # Not through an Installer, which would fetch the whole catalog.
+        on_disk = Resolver(self.catalog, Inventory(lambda: self.inventory.models))
         outcomes: dict[str, Model | CortexliteError] = {}
         for name in self.catalog:
             try:
-                outcomes[name] = self._entry(name)
+                outcomes[name] = on_disk._entry(name)
             except CortexliteError as error:
                 outcomes[name] = error
         return outcomes
@@ -63,12 +68,24 @@ class Resolver:
             if model.app and model.name.lower() == given.lower():
                 return model
         if name := self.catalog.name_of(given):
-            return self._entry(name)
+            return self._users_own(given, name) or self._entry(name)
         if (reference := HubReference.parse(given)) is None:
             return self._in_inventory(given)
         model = self.inventory.from_hub(reference)
         aliases = (model.name, *model.aliases)
         return replace(model, name=reference.repo, entry=CatalogEntry(given), aliases=aliases)
+
+    def only_offers(self, name: str) -> bool:
+        """Whether this is an entry of the built-in catalog that has not been pulled."""
+        if name not in self.catalog.built_in:
+            return False
+        reference = HubReference.parse(self.catalog[name].source)
+        return not (reference and self.inventory.pulled(reference))
+
+    def _users_own(self, given: str, name: str) -> Model | None:
+        """A model on this machine keeps its name when a release adds an entry of that name."""
+        own = named(given, self.inventory.models) if self.only_offers(name) else None
+        return self.inventory.prepared(own) if own and own.servable else None
 
     def as_listed(self, model: Model) -> Model:
         """A repo's model under its catalog name, if it has one."""
@@ -89,15 +106,18 @@ class Resolver:
 
     def _entry(self, name: str, *, with_draft: bool = True) -> Model:
         entry = self.catalog[name]
-        if parent := self.catalog.parent_of(name):
+        parent = self.catalog.parent_of(name)
+        if parent and not self._users_own(entry.origin, parent):
             model = self.derive(name, entry, self._entry(parent, with_draft=with_draft))
         elif entry.base:
             base = self._adapter_base(entry.base, with_draft=with_draft)
             # The base was given as a source, so another entry's prompt and sampling do not apply.
             bare = base if base.app else replace(base, entry=CatalogEntry(**base.entry.loading))
             model = replace(self.derive(name, entry, bare), base=base)
-        elif (found := self._source(entry.source)).app:
+        elif (found := self._source(entry.source)).app or _is_made_from(entry, found):
             model = self.derive(name, entry, found)
+        elif entry.created:
+            model = replace(found, name=name, entry=entry, aliases=tuple(entry.aliases))
         else:
             aliases = (*entry.aliases, found.name, *found.aliases)
             model = replace(found, name=name, entry=entry, aliases=aliases)
@@ -134,7 +154,7 @@ class Resolver:
 
     def _draft(self, given: str) -> Model | None:
         """An empty name turns off a draft that the entry would inherit."""
-        if name := self.catalog.names.get(given.lower()):
+        if (name := self.catalog.names.get(given.lower())) and not self._users_own(given, name):
             return self._entry(name, with_draft=False)
         return self._source(given) if given else None
 
@@ -147,13 +167,18 @@ class Resolver:
         if (found := named(stem, self.inventory.models)) and found.checkpoint:
             typed = checkpoints.model_of(found.checkpoint, found.name, weight_type)
             return self.inventory.prepared(replace(typed, name=(*typed.aliases, name)[0]))
-        near = did_you_mean(name, [*self.catalog, *(m.name for m in self.inventory.models)])
+        near = _nearest(name, [*self.catalog, *(m.name for m in self.inventory.models)])
         raise NotFound(
-            f"{name[:200]!r} is not a catalog name, an installed model or "
-            f"owner/repo[:QUANT].{near}",
+            f"{name[:200]!r} is not a catalog name, an installed model or owner/repo[:QUANT]."
+            f"{near} 'cortexlite search' looks on the hub.",
             "model",
             "model_not_found",
         )
+
+
+def _is_made_from(entry: CatalogEntry, found: Model) -> bool:
+    """Whether `create` made the entry from files that keep a name of their own."""
+    return entry.created and not found.files[0].is_relative_to(created_folder())
 
 
 def named(name: str, models: Sequence[Model]) -> Model | None:
@@ -179,6 +204,18 @@ def find(name: str, models: Sequence[Model], pullable: Iterable[str] = ()) -> Mo
     )
 
 
+def _nearest(name: str, known: list[str]) -> str:
+    """As `did_you_mean`, and then the others of its family, such as gemma3-4b for gemma3:2b."""
+    wanted = untagged(name[:200].lower())
+    family = [other for other in known if other.lower().startswith(wanted.partition("-")[0])]
+    close = get_close_matches(wanted, known, _NEAREST)
+    found = list(dict.fromkeys([*get_close_matches(wanted, family, _NEAREST, 0), *close]))
+    if not found:
+        return ""
+    others = f" Others are: {', '.join(found[1:_NEAREST])}." if found[1:] else ""
+    return f" Did you mean '{found[0]}'?{others}"
+
+
 def listing(models: Sequence[Model]) -> str:
     names = ", ".join(model.name for model in models)
     return f"The models are: {names}." if names else "No model is installed."
@@ -202,6 +239,8 @@ def with_unique_name(model: Model, others: Iterable[Model]) -> Model:
 def same_model(model: Model, others: Iterable[Model]) -> Model | None:
     """One with the same files, and with every setting that this one has."""
     for other in others:
+        if other.entry.created and other.name != model.name:  # it never stands in for its source
+            continue
         same_files = (other.real_files, other.adapter) == (model.real_files, model.adapter)
         if same_files and model.entry.settings in (CatalogEntry(), other.entry.settings):
             return other

@@ -18,7 +18,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, NoSpace
 from cortexlite.ipc.events import Done, Event, Failed, Frame, Started
 from cortexlite.ipc.imports import importing
-from cortexlite.ipc.loading import Lend, Load, Probe
+from cortexlite.ipc.loading import Lend, Load, Probe, Quantise, Quantising
 from cortexlite.worker.pipe import Pipe
 from cortexlite.worker.tasks.runner import Inbox, Runner
 
@@ -70,6 +70,7 @@ def main() -> None:
 
 def _answer_until_load(pipe: Pipe) -> Load:
     """Answer probes and dry runs, until a `Load` comes with its profile."""
+    from cortexlite.worker.llama.quantiser import quantise
     from cortexlite.worker.load.lend import lend
     from cortexlite.worker.load.measure import Measurer
     from cortexlite.worker.load.open import describe_build
@@ -83,6 +84,10 @@ def _answer_until_load(pipe: Pipe) -> Load:
                 case Lend() as order:
                     pipe.listen()
                     lend(order, pipe.write)
+                case Quantise() as wanted:
+                    pipe.listen()
+                    quantise(wanted, lambda done, total: pipe.write(Quantising(done, total)))
+                    os._exit(0)
                 case Load(profile=None) as load:
                     measurer = measurer or dry_runs.enter_context(closing(Measurer(load)))
                     try:

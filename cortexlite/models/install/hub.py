@@ -48,7 +48,7 @@ class _HubFile(NamedTuple):
 
 def list_files(repo: str) -> tuple[str, list[str]]:
     """A repo's id as the hub spells it, and its files."""
-    with _explained(repo):
+    with explained(repo):
         info = hf.model_info(repo, timeout=30)
     spelled = info.id if info.id.lower() == repo.lower() else repo
     return spelled, [sibling.rfilename for sibling in info.siblings or []]
@@ -66,7 +66,7 @@ def download(
     repo: str, names: Sequence[str], report: Report, loaded: float | None = None
 ) -> list[Path]:
     """For a model's weights, `loaded` is the bytes of memory that each downloaded byte takes."""
-    with _explained(repo):
+    with explained(repo):
         files = [_look_up(repo, name) for name in names]
         for file in files:
             for path in (file.in_snapshot, Path(f"{file.unfinished}.lock")):
@@ -154,7 +154,7 @@ def _intact(file: _HubFile, report: Report) -> bool:
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def explained(repo: str, *, pulling: bool = True) -> Iterator[None]:
     endpoint = hf.constants.ENDPOINT
     try:
         yield
@@ -175,9 +175,11 @@ def _explained(repo: str) -> Iterator[None]:
             f"The hub at {endpoint} answered {error.response.status_code} for {repo}."
         ) from None
     except errors.OfflineModeIsEnabled:
-        raise HubFailure(f"{repo} is not installed, and HF_HUB_OFFLINE keeps us offline.") from None
+        lack = f"{repo} is not installed" if pulling else "That needs the hub"
+        raise HubFailure(f"{lack}, and HF_HUB_OFFLINE keeps us offline.") from None
     except (httpx2.HTTPError, OSError) as error:
+        later = "pull again later: it continues where it stopped" if pulling else "try again later"
         raise HubFailure(
             f"The connection to {endpoint} failed while fetching {repo} ({type(error).__name__}). "
-            "If you are offline, pull again later: it continues where it stopped."
+            f"If you are offline, {later}."
         ) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import Model, Preview
+from cortexlite.models.weight_types import WEIGHT_TYPES
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -50,7 +51,7 @@ def models_of(folder: Path, name: str) -> list[Model]:
     if default.problem:
         return [default]
     made = sorted(file.stem for file in locations.converted_copy(folder).glob("*.gguf"))
-    others = (kind for kind in made if kind in locations.WEIGHT_TYPES)
+    others = (kind for kind in made if kind in WEIGHT_TYPES)
     return [
         default,
         *(

@@ -13,7 +13,6 @@ from cortexlite.models.reference import PEFT_FILES, Variant, unsplit, variants
 FilesByVariant = dict[Variant, tuple[Path, ...]]
 
 PARTIAL_SUFFIX = ".cortexlite.incomplete"
-WEIGHT_TYPES = ("Q8_0", "F16", "BF16", "F32")  # a conversion's file is named after its type
 SHARD_INDEX = "model.safetensors.index.json"
 CHECKPOINT_SETTINGS = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"),
@@ -54,6 +53,11 @@ def models_only(contents: FilesByVariant) -> FilesByVariant:
 
 def converted_folder(repo: str) -> Path:
     return home() / "converted" / repo
+
+
+def created_folder() -> Path:
+    """It has a folder for each model that `create` has converted or quantised."""
+    return home() / "created"
 
 
 def converted_copy(checkpoint: Path) -> Path:

@@ -20,6 +20,7 @@ from cortexlite.models.reference import (
     named_file,
     unsplit,
 )
+from cortexlite.models.weight_types import QUANTISED_TYPES
 
 
 class NotPulled(NotFound):
@@ -69,11 +70,16 @@ class Inventory:
         return self.scan()
 
     def from_hub(self, reference: HubReference) -> Model:
+        if model := self.pulled(reference):
+            return model
+        raise NotPulled(f"{reference.repo} has not been pulled.", "model", "model_not_found")
+
+    def pulled(self, reference: HubReference) -> Model | None:
         wanted = str(reference).lower()
         for model in self.models:
             if model.repo and wanted in map(str.lower, (model.name, *model.aliases)):
                 return model
-        raise NotPulled(f"{reference.repo} has not been pulled.", "model", "model_not_found")
+        return None
 
     def at_path(self, path: Path) -> list[Model]:
         """A file's model, a folder's models, or a checkpoint, as ./tune or ./tune:F16."""
@@ -164,8 +170,10 @@ def in_repo(repo: str) -> list[Model]:
     contents = locations.in_repo(repo)
 
     def chosen_by(quant: str | None) -> Variant | None:
+        # Quantising a checkpoint does not change what its repo's bare name means.
+        unquantised = [] if quant else [v for v in contents if v.stem not in QUANTISED_TYPES]
         with suppress(CortexliteError):
-            return choose(list(contents), HubReference(repo, quant))
+            return choose(unquantised or list(contents), HubReference(repo, quant))
         return None
 
     models = []

@@ -13,12 +13,13 @@ from cortexlite.models.gguf.header import Damaged, read_header
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import Model
 from cortexlite.models.reference import HubReference
+from cortexlite.models.weight_types import WEIGHT_TYPES
 
 
 def converted(file: Path) -> bool:
     """Whether the converter made this file. Another name in its folders is the user's."""
     inside = any(file.is_relative_to(home() / name) for name in ("converted", "converted-local"))
-    return inside and file.stem in (*locations.WEIGHT_TYPES, "mmproj-F16", "adapter")
+    return inside and file.stem in (*WEIGHT_TYPES, "mmproj-F16", "adapter")
 
 
 def replaceable(file: Path) -> bool:

@@ -15,6 +15,7 @@ from cortexlite.models.catalog import Catalog
 from cortexlite.models.inventory import locations
 from cortexlite.models.model import Model
 from cortexlite.models.upkeep import cleanup
+from cortexlite.models.weight_types import WEIGHT_TYPES
 
 VERSION = 1
 ORIGIN = "origin.json"
@@ -62,7 +63,7 @@ class Conversion:
     def delete(self, weight_type: str | None = None) -> int:
         """Delete it, or only one of its types. Returns the bytes that were freed."""
         weights = [file for file in self.files if file.name != ORIGIN]
-        others = [f for f in weights if f.stem in locations.WEIGHT_TYPES and f.stem != weight_type]
+        others = [f for f in weights if f.stem in WEIGHT_TYPES and f.stem != weight_type]
         if weight_type and others:
             return cleanup.delete([file for file in weights if file.stem == weight_type])
         freed = cleanup.delete([*weights, *filter(cleanup.converted, self.folder.glob("*.part"))])

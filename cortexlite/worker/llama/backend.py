@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,22 +18,29 @@ recent_warnings: deque[str] = deque(maxlen=50)
 """llama.cpp's latest warnings and errors. A failed call gives its reason nowhere else."""
 
 
-_captures: list[list[str]] = []
+_watchers: list[Callable[[str], None]] = []
+
+
+@contextmanager
+def watch_log(watcher: Callable[[str], None]) -> Iterator[None]:
+    """Pass on all that llama.cpp logs inside this block, at any level."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.pop()
 
 
 @contextmanager
 def capture_log() -> Iterator[list[str]]:
-    """Collect all that llama.cpp logs inside this block, at any level."""
-    _captures.append([])
-    try:
-        yield _captures[-1]
-    finally:
-        _captures.pop()
+    lines: list[str] = []
+    with watch_log(lines.append):
+        yield lines
 
 
 def _record(level: int, text: bytes, _: object) -> None:
-    if _captures:
-        _captures[-1].append(text.decode(errors="replace"))
+    if _watchers:
+        _watchers[-1](text.decode(errors="replace"))
     if level in (_WARNING, _ERROR):
         recent_warnings.append(text.decode(errors="replace").strip())
 

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 
 from cortexlite import graphics
-from cortexlite.ipc.devices import MOST_DEVICES, Device
+from cortexlite.ipc.devices import MOST_DEVICES, RESERVE, Device
 from cortexlite.ipc.errors import InvalidInput, did_you_mean
 from cortexlite.ipc.loading import Load
 from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import has_module
-
-RESERVE = 2**30
-"""Bytes left free on each card, for the display and for what a backend allocates as it runs."""
 
 
 def usable(found: list[Device]) -> list[Device]:

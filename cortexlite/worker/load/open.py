@@ -18,7 +18,7 @@ from cortexlite.worker.llama.model import LlamaModel
 from cortexlite.worker.llama.projector import Projector
 from cortexlite.worker.load import predictors
 from cortexlite.worker.load.cache_key import cache_key
-from cortexlite.worker.load.cards import unused_cards
+from cortexlite.worker.load.cards import unused_cards, usable
 from cortexlite.worker.load.prices import measure_prices, warm_up
 from cortexlite.worker.tasks.embed import EmbeddingRunner, RerankRunner
 from cortexlite.worker.tasks.generate import GenerationRunner
@@ -33,7 +33,8 @@ def describe_build(probe: Probe) -> Build:
         gpus = devices.describe(devices.gpu_names())
     here = machine(kernels.library) if kernels.library else None
     races = [race for race in probe.races if race.machine == here]
-    return Build(features(), gpus, unused_cards(), kernels.name, kernels.fallback, races)
+    names = [card.name for card in usable(gpus)]
+    return Build(features(), gpus, unused_cards(), kernels.name, kernels.fallback, races, names)
 
 
 def load_runner(load: Load, emit: Emit) -> tuple[Runner, PromptBuilder, Ready]:

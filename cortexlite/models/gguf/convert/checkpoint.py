@@ -1,6 +1,10 @@
 """Reads a transformers checkpoint: its JSON files and its tensors."""
 
 import math
+import re
+import shlex
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -71,9 +75,26 @@ class HubCheckpoint:
                 raise InvalidInput(f"{self.folder / shard} cannot be read: {error}") from None
 
     def refusal(self, reason: str) -> InvalidInput:
+        problem = f"{self.name} cannot be converted faithfully: {reason}."
+        if not self.config:  # an adapter
+            return InvalidInput(f"{problem} Use llama.cpp's convert_lora_to_gguf.py.")
+        is_repo = self.folder.parent.name == "snapshots"
+        given = ["--remote", self.name] if is_repo else [str(self.folder)]
+        short = re.sub(r"[^\w.-]+", "-", Path(self.name).name).strip(".-").lower() or "model"
+        requirements = "llama.cpp/requirements/requirements-convert_hf_to_gguf.txt"
+        commands = [
+            ["git", "clone", "https://github.com/ggml-org/llama.cpp"],
+            ["python", "-m", "pip", "install", "-r", requirements],
+            ["python", "llama.cpp/convert_hf_to_gguf.py", *given, "--outfile", f"{short}.gguf"],
+            ["cortexlite", "create", short, "--from", f"{short}.gguf", "--quantize", "Q4_K_M"],
+        ]
+        if sys.platform == "win32":
+            script = "; ".join(map(subprocess.list2cmdline, commands))
+        else:
+            script = " && ".join(map(shlex.join, commands))
         return InvalidInput(
-            f"{self.name} cannot be converted faithfully: {reason}. "
-            "Use a GGUF build of it: search huggingface.co for its name with 'GGUF'."
+            f"{problem} Find a GGUF build of it with 'cortexlite search {short}', or use "
+            f"llama.cpp's converter, in a new virtual environment: {script}"
         )
 
     @contextmanager

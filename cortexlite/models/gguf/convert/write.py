@@ -1,6 +1,7 @@
 """Turns one checkpoint into one GGUF file."""
 
 import errno
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from cortexlite.models.gguf.convert import bert, idefics, llama, lora
 from cortexlite.models.gguf.convert.checkpoint import HubCheckpoint, Tensor
 from cortexlite.models.gguf.header import Header
 from cortexlite.models.progress import Progress, Report
+from cortexlite.models.weight_types import WEIGHT_TYPES
 
 FORMAT = 1
 """Stored in each file as `cortexlite.format`."""
@@ -26,12 +28,7 @@ _ARCHITECTURES = {
     "BertModel": ("bert", bert, "F16"),
     "BertForSequenceClassification": ("bert", bert, "F16"),
 }
-_FILE_TYPES = {
-    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
-    "F16": gguf.LlamaFileType.MOSTLY_F16,
-    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
-    "F32": gguf.LlamaFileType.ALL_F32,
-}
+_FILE_TYPES = {kind.name.partition("_")[2]: kind for kind in gguf.LlamaFileType}
 _ALWAYS_F32 = ("position_embd.", "token_types.", "cls.", "v.patch_embd.", "v.position_embd.")
 
 
@@ -42,24 +39,22 @@ def weight_type(checkpoint: HubCheckpoint, wanted: str | None) -> str:
         raise checkpoint.refusal(f"its architecture is {declared}, not Llama, SmolVLM or BERT")
     _, _, default = _ARCHITECTURES[declared]
     chosen = (wanted or default).upper()
-    if chosen not in _FILE_TYPES:
+    if chosen not in WEIGHT_TYPES:
         raise InvalidInput(
             f"{checkpoint.name} has no GGUF files. It can be converted to "
-            f"{', '.join(_FILE_TYPES)}, but not to {wanted}."
+            f"{', '.join(WEIGHT_TYPES)}, but not to {wanted}."
         )
     return chosen
 
 
 def estimated_size(checkpoint: HubCheckpoint, kind: str) -> int:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
-    return checkpoint.parameters() * block_bytes // block
+    return int(checkpoint.parameters() * WEIGHT_TYPES[kind] / 8)
 
 
 def loaded_share(checkpoint: HubCheckpoint, kind: str) -> float:
     """The converted size, for each byte of the checkpoint."""
-    block, block_bytes = gguf.GGML_QUANT_SIZES[TensorType[kind]]
     stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype") or "float32"
-    return block_bytes / block / (2 if "16" in str(stored) else 4)
+    return WEIGHT_TYPES[kind] / (16 if "16" in str(stored) else 32)
 
 
 def has_projector(checkpoint: HubCheckpoint) -> bool:
@@ -81,7 +76,7 @@ def expected_header(checkpoint: HubCheckpoint, kind: str) -> Header:
         metadata["bert.pooling_type"] = int(bert.pooling(checkpoint))
     elif template := checkpoint.chat_template:
         metadata["tokenizer.chat_template"] = template
-    weights = {int(TensorType[kind]): checkpoint.parameters()}
+    weights = {int(TensorType[re.sub("_[SML]$", "", kind)]): checkpoint.parameters()}
     return Header(metadata, tensors={}, weights=weights, fills_middle=False, shapes={})
 
 
