@@ -19,6 +19,14 @@ Threads = Annotated[
     int | None,
     flag("--threads", "Default: the usable physical cores.", min=1, max=512, metavar="N"),
 ]
+Devices = Annotated[
+    str | None,
+    flag(
+        "--device",
+        "The GPUs to use, as 'doctor' names them, or none. Default: as few as will do.",
+        metavar="NAME,...",
+    ),
+]
 
 
 @dataclass(kw_only=True)
@@ -30,14 +38,7 @@ class PlanFlags(FlagGroup):
         str | None,
         flag("--gpu-layers", "Layers to put on the GPU. Default: auto.", metavar="auto|N"),
     ] = None
-    device: Annotated[
-        str | None,
-        flag(
-            "--device",
-            "The GPUs to use, as 'doctor' names them, or none. Default: as few as will do.",
-            metavar="NAME,...",
-        ),
-    ] = None
+    device: Devices = None
     tensor_split: Annotated[
         str | None,
         flag(

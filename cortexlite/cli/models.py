@@ -11,10 +11,11 @@ import msgspec
 import typer
 from msgspec.structs import asdict
 
-from cortexlite.cli.load_flags import PlanFlags
-from cortexlite.cli.options import AsJson, Catalogs, Folders, flag, model_argument
+from cortexlite.cli.load_flags import Devices, PlanFlags
+from cortexlite.cli.options import AsJson, Catalogs, Folders, Lenders, flag, model_argument
 from cortexlite.cli.output import print_result, printable, progress_bars, say
 from cortexlite.cli.remote import Remote
+from cortexlite.cli.search import capacity_of, in_words, show_repo
 from cortexlite.ipc.devices import Neighbours
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, format_size
 from cortexlite.ipc.loading import LoadOptions, Profile
@@ -23,6 +24,7 @@ from cortexlite.models.catalog_loader import built_in_file
 from cortexlite.models.inventory import checkpoints
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
+from cortexlite.models.reference import HubReference
 from cortexlite.models.resolve import only_model
 from cortexlite.models.upkeep import cleanup
 from cortexlite.models.upkeep.health import by_name, in_models, plain_text
@@ -65,7 +67,7 @@ def pull(
         say(finding.text)
     if not (catalog or is_checkpoint):
         remote.offer(model)
-    facts = _summary(pulled)
+    facts = summary(pulled)
     where, size = pulled.adapter or pulled.files[0], format_size(facts["disk"])
     print_result(
         facts, f"Installed {pulled.name} at {where}. It takes {size} on disk.", as_json=as_json
@@ -88,22 +90,26 @@ def add(
         model = Library().add(file, name, report)
     remote.offer(model.name)
     print_result(
-        _summary(model),
+        summary(model),
         f"Added {model.name}, at {model.checkpoint or model.files[0]}",
         as_json=as_json,
     )
 
 
 def list_models(
-    everything: Annotated[bool, flag("--all", "Also list the catalog's other models.")] = False,
+    everything: Annotated[
+        bool, flag("--all", "Also list the catalog's other models, and which fit.")
+    ] = False,
     catalog: Catalogs = None,
     models_dir: Folders = None,
     as_json: AsJson = False,
+    device: Devices = None,
+    rpc: Lenders = None,
 ) -> None:
     """List the installed models, your catalog's others, and what is wrong with any of them."""
     library = Library(catalog, models_dir)
     models = library.installed()
-    summaries = {plain_text(model.name): _summary(model) for model in models}
+    summaries = {plain_text(model.name): summary(model) for model in models}
     problems = by_name(library.findings(models))
     for name, file in library.catalog.defined_in.items():
         # Programs take the rows of --json for installed models, unless they have a problem.
@@ -114,29 +120,65 @@ def list_models(
     for name, problem in problems.items():
         nothing = {"name": name, "description": "", "source": "", "installed": False}
         summaries.setdefault(name, nothing)["problem"] = problem
-    rows = [(s["name"], _size(s), _purpose(s), s["source"]) for s in summaries.values()]
-    shown = [("NAME", "SIZE", "FOR", "SOURCE"), *rows] if rows else _NONE_INSTALLED
+    heading = ["NAME", "SIZE", "FOR", "SOURCE"]
+    rows = [[s["name"], _size(s), _purpose(s), s["source"]] for s in summaries.values()]
+    advice = ""
+    if everything:
+        advice = _advise(summaries, library, PlanFlags(device=device, rpc=rpc).options())
+        heading.insert(2, "FITS")
+        for row, facts in zip(rows, summaries.values(), strict=True):
+            row.insert(2, facts.get("fits", "-"))
+    shown = [heading, *rows] if rows else _NONE_INSTALLED
     print_result(list(summaries.values()), shown, as_json=as_json)
     if not as_json:
         for name, problem in problems.items():
             print(printable(f"\n{name}: {problem}"))
+        if advice:
+            print(printable(f"\n{advice}"))
+
+
+def _advise(summaries: dict[str, dict[str, Any]], library: Library, options: LoadOptions) -> str:
+    """Add to each summary where it would run and what it is suggested for. Returns the advice."""
+    try:
+        capacity = capacity_of(options)
+    except CortexliteError as error:
+        return f"What fits is not known. {error.message}"
+    suggested = capacity.suggestions(library.catalog)
+    for name, facts in summaries.items():
+        if size := facts.get("size") or facts.get("download_size"):
+            facts["fits"] = capacity.place(size)
+        if purposes := [purpose for purpose, best in suggested.items() if best == name]:
+            facts["suggested_for"] = purposes
+    lines = [f"For {purpose}: cortexlite pull {name}" for purpose, name in suggested.items()]
+    return "\n".join([in_words(capacity), *lines])
 
 
 def show(
-    model: Annotated[str, model_argument("An installed model, a catalog name or a path.")],
+    model: Annotated[str, model_argument("A model, a catalog name, a path or owner/repo.")],
     catalog: Catalogs = None,
     models_dir: Folders = None,
     as_json: AsJson = False,
+    hub: Annotated[
+        bool, typer.Option("--hub", help="List its repo's quantisations, even if one is installed.")
+    ] = False,
     *,
     plan: PlanFlags,
     remote: Remote,
 ) -> None:
-    """Describe a model, and how it would be fitted to this machine."""
+    """Describe a model and how it would be fitted here, or a repo's sizes and which fit."""
     library = Library(catalog, models_dir)
+    name = library.catalog.name_of(model)
+    reference = HubReference.parse(library.catalog[name].source if name else model)
+    if hub:
+        if reference is None:
+            raise InvalidInput(f"{model} does not come from the hub. Give owner/repo.")
+        return show_repo(reference.repo, plan.options(), as_json=as_json)
     try:
         found = library.locate(model)
     except NotFound:
-        if (name := library.catalog.name_of(model)) is None:
+        if name is None and reference:
+            return show_repo(reference.repo, plan.options(), as_json=as_json)
+        if name is None:
             raise
         entry = library.catalog[name]
         facts = _pullable(library, name) | {"aliases": entry.aliases} | _settings(entry)
@@ -154,7 +196,7 @@ def show(
     print_result(facts, rows, as_json=as_json)
 
 
-def _summary(model: Model) -> dict[str, Any]:
+def summary(model: Model) -> dict[str, Any]:
     entry, place = model.entry, model.checkpoint or model.files[0]
     facts: dict[str, Any] = {
         "name": plain_text(model.name),
@@ -199,7 +241,7 @@ def _details(model: Model, options: LoadOptions, remote: Remote) -> dict[str, An
         }
     else:
         planned = _plan(model, options, remote)
-    return _summary(model) | {
+    return summary(model) | {
         "aliases": list(dict.fromkeys(alias for alias in model.aliases if alias != model.name)),
         "architecture": header.architecture,
         "quantisation": header.quantisation,
@@ -278,22 +320,22 @@ def _settings(entry: CatalogEntry) -> dict[str, Any]:
     return facts | ({"load_settings": settings.loading} if settings.loading else {})
 
 
-def _size(summary: dict[str, Any]) -> str:
-    if "problem" in summary and not summary.get("disk"):
+def _size(facts: dict[str, Any]) -> str:
+    if "problem" in facts and not facts.get("disk"):
         return "-"
-    if summary.get("converted") is False:
+    if facts.get("converted") is False:
         return "not converted"
-    if summary["installed"]:
-        return format_size(summary["disk"]) if summary["disk"] else "shared"
-    size = summary.get("download_size")
+    if facts["installed"]:
+        return format_size(facts["disk"]) if facts["disk"] else "shared"
+    size = facts.get("download_size")
     return f"not pulled ({format_size(size)})" if size else "not pulled"
 
 
-def _purpose(summary: dict[str, Any]) -> str:
-    if "problem" in summary and "capabilities" not in summary:
+def _purpose(facts: dict[str, Any]) -> str:
+    if "problem" in facts and "capabilities" not in facts:
         return "nothing: see below"
-    width = f" ({summary['dimensions']} dimensions)" if "dimensions" in summary else ""
-    return ", ".join(summary.get("capabilities", [summary["description"]])) + width
+    width = f" ({facts['dimensions']} dimensions)" if "dimensions" in facts else ""
+    return ", ".join(facts.get("capabilities", [facts["description"]])) + width
 
 
 def _plain(key: str, value: Any) -> str:

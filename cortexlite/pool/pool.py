@@ -27,6 +27,7 @@ from cortexlite.ipc.jobs import Generate, Job, ModelSettings
 from cortexlite.ipc.loading import Load, LoadOptions, Profile, Ready
 from cortexlite.models.model import OLLAMA_ONLY, Model
 from cortexlite.pool import prices, races
+from cortexlite.pool.capacity import Capacity, measure_capacity
 from cortexlite.pool.growth import Growth, lengths_for_prompt, longest_context
 from cortexlite.pool.race import race
 from cortexlite.pool.resident import DrainReason, Resident, ResidentStatus
@@ -64,6 +65,8 @@ class Pool:
         self._refused: dict[str, tuple[Resident, str]] = {}  # by name: the last load, and why
         self._room = Room(self._residents, options.pinned)
         self._growth = Growth(self._plan_with_context)
+        self._capacity: Capacity | None = None
+        self._measuring = asyncio.Lock()
         self._closed = False
 
     @property
@@ -95,6 +98,12 @@ class Pool:
         resident, reason = self._refused.get(model.host.name, (None, None))
         unchanged = resident and resident.model == model.host and not resident.outdated
         return reason if unchanged else None
+
+    async def capacity(self) -> Capacity:
+        async with self._measuring:
+            if self._capacity is None:
+                self._capacity = await measure_capacity(self._options.load, self._options.memory)
+            return self._capacity
 
     def context_of(self, model: Model) -> int:
         if (resident := self.current(model)) and resident.profile:

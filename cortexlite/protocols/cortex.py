@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from cortexlite.ipc.devices import CardUse
+from cortexlite.models.catalog import Purpose
 from cortexlite.models.progress import Progress
 from cortexlite.protocols.decoding import Unsupported, refuse_unsupported
 
@@ -76,6 +77,35 @@ class LibraryState(Struct):
     catalog_problem: str | None
     pulls: list[PullState]
     problems: list[ModelProblem]
+
+
+class HubRepo(Struct):
+    id: str
+    downloads: int  # in the last 30 days
+    likes: int
+    gated: bool
+
+
+class HubRepos(Struct):
+    data: list[HubRepo]
+
+
+class HubQuantisation(Struct):
+    id: str  # what a pull takes
+    size: int  # in bytes, with its projector
+    default: bool
+    fits: str  # GPU, GPU and CPU, CPU or no
+
+
+class HubContents(Struct):
+    repo: str
+    quantisations: list[HubQuantisation]
+    checkpoint_size: int  # of its safetensors, if it has no GGUF file
+
+
+class Advice(Struct):
+    fits: dict[str, str]  # by catalog name
+    suggested: dict[Purpose, str]
 
 
 class StartRequest(ModelRequest):

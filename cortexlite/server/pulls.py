@@ -5,13 +5,18 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, Overloaded, Unavailable
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
-from cortexlite.models.progress import Progress
+from cortexlite.models.progress import Progress, Report
 from cortexlite.protocols.cortex import PullState
+
+_T = TypeVar("_T")
+Install = Callable[[Report], object]
 
 _KEPT = 64  # background pulls that are remembered, running or ended
 _MEASURE_SECONDS = 2
@@ -40,13 +45,13 @@ class DownloadSpeed:
 class Pull:
     """One pull. Iterating over it gives its progress, and raises its failure at the end."""
 
-    def __init__(self, library: Library, name: str, on_exit: Callable[[], object]) -> None:
+    def __init__(self, name: str, install: Install, on_exit: Callable[[], object]) -> None:
         self.state = PullState(name)
         self._speed = DownloadSpeed()
         self._cancelled = False
         self._loop = asyncio.get_running_loop()
         self._updates: asyncio.Queue[Progress | Exception | None] = asyncio.Queue()
-        threading.Thread(target=self._work, args=(library, on_exit), daemon=True).start()
+        threading.Thread(target=self._work, args=(install, on_exit), daemon=True).start()
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -66,10 +71,10 @@ class Pull:
         self._updates.put_nowait(update)  # so that a later call ends in the same way
         raise update or StopAsyncIteration
 
-    def _work(self, library: Library, on_exit: Callable[[], object]) -> None:
+    def _work(self, install: Install, on_exit: Callable[[], object]) -> None:
         failure = None
         try:
-            library.pull(self.state.id, self._report)
+            install(self._report)
         except Exception as error:
             failure = error
         on_exit()
@@ -91,10 +96,17 @@ class Pulls:
     def states(self) -> list[PullState]:
         return [pull.state for pull, _ in self._background.values()]
 
-    def start(self, library: Library, name: str) -> Pull:
+    def start(self, name: str, install: Install) -> Pull:
         if not self._free_threads.acquire(blocking=False):
             raise Overloaded(f"{limits.PULLS} pulls are running. Try again when one has ended.")
-        return Pull(library, name, self._free_threads.release)
+        return Pull(name, install, self._free_threads.release)
+
+    async def ask_hub(self, ask: Callable[[], _T]) -> _T:
+        """Asking takes a pull's thread, since a hub that is slow must hold up nothing else."""
+        answers: list[_T] = []
+        async for _ in self.start("", lambda report: answers.append(ask())):
+            pass
+        return answers[0]
 
     def in_background(
         self, library: Library, name: str, offer: Callable[[str], Awaitable[Model]]
@@ -102,7 +114,7 @@ class Pulls:
         """Start a pull that outlives its client, unless it is running already."""
         if name in self._background and not self._background[name][1].done():
             return
-        pull = self.start(library, name)
+        pull = self.start(name, partial(library.pull, name))
         self._background[name] = pull, asyncio.create_task(_follow(pull, offer))
         ended = [name for name, (_, task) in self._background.items() if task.done()]
         for name in ended[: max(0, len(self._background) - _KEPT)]:

@@ -1,13 +1,23 @@
-"""A model hub on loopback that speaks as much of huggingface.co's protocol as a pull uses."""
+"""A model hub on loopback that speaks as much of huggingface.co's protocol as we use."""
 
 import hashlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "1" * 40
+
+
+class Sized:
+    """Stands for a file that is too large to hold, and that is only listed."""
+
+    def __init__(self, gigabytes):
+        self._size = int(gigabytes * 1e9)
+
+    def __len__(self):
+        return self._size
 
 
 class Hub(ThreadingHTTPServer):
@@ -15,6 +25,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos = {}  # id -> file name -> bytes
         self.gated = set()
+        self.downloads = {}  # by repo, for a search
         self.fetched = []  # (file name, first byte) of each download
         self.tamper = lambda data: data
         self.claimed_size = None
@@ -45,6 +56,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        query = parse_qs(urlsplit(self.path).query)
+        if path == "/api/models":
+            return self.search(query)
         repo, name = re.match(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path
         ).groups()
@@ -52,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.begin(404, {"x-error-code": "RepoNotFound"})
         if name is None:
             siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            for sibling in siblings if "blobs" in query else ():
+                sibling["size"] = len(hub.repos[repo][sibling["rfilename"]])
             self.begin(200, {})
             return self.wfile.write(json.dumps({"id": repo, "siblings": siblings}).encode())
         if repo in hub.gated:
@@ -75,6 +91,20 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(data[stall:])
 
     do_HEAD = do_GET
+
+    def search(self, query):
+        """It filters by tag and by a part of the id, and has only the fields to `expand`."""
+        hub, found = self.server, []
+        for repo, files in hub.repos.items():
+            tags = {name.rpartition(".")[2] for name in files}
+            if query["search"][0].lower() in repo.lower() and tags >= set(query.get("filter", ())):
+                gated = "manual" if repo in hub.gated else False
+                facts = {"downloads": hub.downloads.get(repo, 0), "likes": 3, "gated": gated}
+                found.append({"id": repo} | {key: facts[key] for key in query["expand"]})
+        for key in query.get("sort", ()):
+            found.sort(key=lambda repo: -repo[key])
+        self.begin(200, {})
+        self.wfile.write(json.dumps(found[: int(query["limit"][0])]).encode())
 
     def begin(self, status, headers):
         self.send_response(status)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from cortexlite.ipc import limits
@@ -12,6 +13,7 @@ from cortexlite.models.progress import Progress
 from cortexlite.protocols.chat_checks import check_schema_size
 from cortexlite.protocols.reply import Accumulator, Reply, size_of
 from cortexlite.server.http.exchange import Exchange, off_loop
+from cortexlite.server.pulls import Install
 
 _T = TypeVar("_T")
 _EVENT_BYTES = 100  # about what a stream adds around each event's content
@@ -95,13 +97,16 @@ def _add_and_encode(events: list[Event], accumulator: Accumulator, streamed: Rep
 
 
 async def pull_model(
-    exchange: Exchange, name: str, frame: Callable[[Progress], bytes] | None
+    exchange: Exchange,
+    name: str,
+    frame: Callable[[Progress], bytes] | None,
+    install: Install | None = None,
 ) -> Model:
-    """Fetch a model and serve it. With `frame`, which encodes an update, stream the progress."""
+    """Fetch a model, or `install` it, and serve it. `frame` encodes each update of a stream."""
     service = exchange.service
     if service.library.stale:
         await service.models()
-    pull = service.pulls.start(service.library, name)
+    pull = service.pulls.start(name, install or partial(service.library.pull, name))
     try:
         if frame:
             first = await anext(pull, None)  # a pull that cannot start gets a real error status

@@ -31,6 +31,7 @@ from cortexlite.protocols.anthropic.models import VERSION_HEADER
 from cortexlite.protocols.dialect import Dialect
 from cortexlite.server.routes import (
     anthropic,
+    hub,
     inference,
     llama_server,
     models,
@@ -46,6 +47,7 @@ _TABLES = [
     ollama.table,
     llama_server.table,
     models.table,
+    hub.table,
     operations.table,
 ]
 ROUTES = [route for table in _TABLES for route in table]

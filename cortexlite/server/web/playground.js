@@ -10,6 +10,7 @@ import { poll, refresh } from "./poll.js";
 import "./pulls.js";
 import { checkImages, explain } from "./refusals.js";
 import { streamReply } from "./reply.js";
+import "./search.js";
 import { asCurl, asPython } from "./snippets.js";
 import { PAGE_LEFT, request, Turn } from "./turn.js";
 
@@ -228,5 +229,6 @@ log.onscroll = () => {
   else if (log.scrollTop < followedTo) following = false;
 };
 log.addEventListener("load", follow, { capture: true }); // an image has taken its room
+log.addEventListener("formatted", followSoon);
 new ResizeObserver(follow).observe(log);
 start(poll);

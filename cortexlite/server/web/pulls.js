@@ -3,7 +3,7 @@
 import { call, storage } from "./api.js";
 import { byId, isAway, setText } from "./page.js";
 import { forgetRunningPolls, onPoll, refresh } from "./poll.js";
-import { drawRows, facts, scrollToRow, size } from "./rows.js";
+import { drawRows, facts, placeInWords, scrollToRow, size } from "./rows.js";
 
 const INTERRUPTED = "Interrupted: the server restarted, or another client cancelled it.";
 const form = byId("pull");
@@ -11,6 +11,7 @@ const local = storage("localStorage");
 const awaited = new Set(); // this tab's pulls, whose end it announces
 const starting = new Set(); // those that the server has not answered for yet
 const refusals = new Map(); // by name: why the server would not start it
+let advice = null; // asked for when the catalog is first shown, since the server then checks its GPUs
 let state = { models: [], catalog: [], pulls: [] };
 
 // The server forgets its pulls when it stops, so the browser remembers those that it started.
@@ -18,7 +19,7 @@ const unfinished = () => JSON.parse(local.pulls1 ?? "[]");
 const remember = (id) => (local.pulls1 = JSON.stringify([...new Set([...unfinished(), id])]));
 const forget = (id) => (local.pulls1 = JSON.stringify(unfinished().filter((other) => other !== id)));
 
-async function pull(id) {
+export async function pull(id) {
   if (starting.has(id)) return;
   starting.add(id);
   refusals.delete(id);
@@ -76,8 +77,19 @@ function pullRow(id) {
   return unfinished().includes(id) ? stopped(INTERRUPTED, "Resume") : null;
 }
 
+const purposesOf = (id) => Object.entries(advice?.suggested ?? {}).flatMap(([purpose, name]) => (name === id ? [purpose] : []));
+
 function catalogRow({ id, description, download_size }) {
-  return { name: id, lines: [description, download_size && `about ${size(download_size)}`], buttons: [["Pull", () => pull(id)]] };
+  const suggestion = purposesOf(id).length > 0 && `Suggested for ${purposesOf(id).join(" and ")}`;
+  const needs = facts(download_size && `about ${size(download_size)}`, placeInWords(advice?.fits[id]));
+  return { name: id, className: suggestion ? "suggested" : "", lines: [facts(description, suggestion), needs], buttons: [["Pull", () => pull(id)]] };
+}
+
+async function askForAdvice() {
+  if (advice || !state.catalog.length) return;
+  advice = { fits: {} };
+  advice = await call("v1/library/advice").catch(() => advice); // the catalog is of use without it
+  draw();
 }
 
 function draw() {
@@ -98,6 +110,7 @@ function draw() {
   }
   byId("welcome").hidden = canChat;
   byId("more").hidden = !canChat;
+  if (!canChat) askForAdvice();
 }
 
 function announceEnd({ id, model, error, progress }) {
@@ -122,6 +135,7 @@ onPoll((polled) => {
   draw();
   state.pulls.forEach(announceEnd);
 });
+byId("more").ontoggle = () => byId("more").open && askForAdvice();
 form.oninput = () => setText(byId("pulled"), "");
 form.onsubmit = (event) => {
   event.preventDefault();

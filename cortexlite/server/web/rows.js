@@ -7,6 +7,9 @@ export function size(bytes) {
   return `${Math.ceil(bytes / 1e6)} MB`;
 }
 
+const PLACES = { GPU: "fits the GPU", "GPU and CPU": "fits the GPU and CPU together", CPU: "fits", no: "too large for this machine" };
+export const placeInWords = (place) => PLACES[place];
+
 /** The parts that are there, as one line. */
 export const facts = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from tests.kit import tiny
 from tests.kit.cards import Cards
+from tests.kit.hub import Sized
 from tests.kit.page import PHONE, come_back, double_click, posts, send
 from tests.kit.server import Running, eventually
 
@@ -159,3 +160,22 @@ def test_it_says_where_a_model_lies_and_why(visit, llama, tmp_path):
     with Running(llama, "--gpu-layers=2", env=Cards(tmp_path, 4096).env) as server:
         row = visit(server).get_by_role("listitem").filter(has_text="CARD0 (virtual card), 2 of 3")
         expect(row).to_contain_text("The GPU's layers were asked for.")
+
+
+def test_a_search_leads_to_a_repos_sizes_and_to_a_pull(visit, hub, llama):
+    files = {"m-Q4_K_M.gguf": llama.read_bytes(), "m-F16.gguf": Sized(9000)}
+    hub.repos = {"acme/tiny-GGUF": files, "acme/other-GGUF": files}
+    with Running("--memory=4GB", env=hub.env) as server:
+        page = visit(server, size=PHONE)
+        suggested = page.locator("#catalog li", has_text="Suggested for chat and images")
+        expect(suggested).to_contain_text("qwen3.5-2b")
+        expect(page.locator("#catalog li", has_text="llama3.3")).to_contain_text("too large")
+        page.get_by_label("Model to pull").fill("tiny acme")
+        page.get_by_role("button", name="Search").click()
+        expect(page.locator("#found li")).to_have_count(1)
+        page.get_by_label("Sizes acme/tiny-GGUF").press("Enter")
+        sizes = ["1 MB · fits · the default", "9000.0 GB · too large for this machine"]
+        expect(page.locator("#found small")).to_have_text(sizes)
+        assert hub.fetched == []
+        page.get_by_label("Pull acme/tiny-GGUF:Q4_K_M").click()
+        until(page, page.locator("#models li", has_text="acme/tiny-GGUF").count)

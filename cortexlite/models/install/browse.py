@@ -1,0 +1,90 @@
+"""Looks at the hub without fetching anything: its GGUF repos, and the quantisations of each."""
+
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import huggingface_hub as hf
+
+from cortexlite.ipc import limits
+from cortexlite.ipc.errors import CortexliteError, HubFailure, InvalidInput
+from cortexlite.models.install.hub import explained
+from cortexlite.models.install.pull import projector_for
+from cortexlite.models.reference import HubReference, Variant, choose, variants
+
+_SIFTED = 1000  # repos that have one of several words
+
+
+class Repo(NamedTuple):
+    id: str
+    downloads: int  # in the last 30 days
+    likes: int
+    gated: bool
+
+
+class Quantisation(NamedTuple):
+    id: str  # what `pull` takes
+    size: int  # of its parts and its projector
+    default: bool  # a pull of the bare repo takes it
+
+
+class Contents(NamedTuple):
+    repo: str
+    quantisations: list[Quantisation]  # smallest first
+    checkpoint_size: int  # of its safetensors, if it has no GGUF file
+
+
+def search(text: str, count: int) -> list[Repo]:
+    """The most downloaded GGUF repos whose ids have every word. The hub takes only one."""
+    if not (words := text.lower().split()) or len(text) > limits.SEARCH_CHARS:
+        raise InvalidInput(
+            f"Give words to search for, in up to {limits.SEARCH_CHARS} letters.", "q"
+        )
+    words = [part for word in words for part in word.split(":")]  # as in llama3.2:1b
+    words = [spelled for word in words for spelled in _spellings(word)]
+    with explained(f"a search for {text!r}", pulling=False):
+        found = hf.list_models(
+            filter="gguf",
+            search=max(words, key=len),
+            sort="downloads",
+            limit=count if len(words) == 1 else _SIFTED,
+            expand=["downloads", "likes", "gated"],
+        )
+        matching = (one for one in found if all(word in one.id.lower() for word in words))
+        return [
+            Repo(one.id, one.downloads or 0, one.likes or 0, bool(one.gated))
+            for one in islice(matching, count)
+        ]
+
+
+def _spellings(word: str) -> list[str]:
+    """Ollama's gemma3 is the hub's gemma-3, so a name and its version are matched apart."""
+    found = re.fullmatch(r"([a-z]{3,})(\d[\d.]*)", word)
+    return list(found.groups()) if found else [word]
+
+
+def contents(repo: str) -> Contents:
+    with explained(repo, pulling=False):
+        info = hf.model_info(repo, files_metadata=True, timeout=30)
+    repo = info.id if info.id.lower() == repo.lower() else repo
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
+    if sizes and not any(sizes.values()):
+        raise HubFailure(f"The hub at {hf.constants.ENDPOINT} gives no sizes for {repo}'s files.")
+    offered = variants(sizes)
+
+    def chosen_by(tag: str | None) -> Variant | None:
+        with suppress(CortexliteError):
+            return choose(offered, HubReference(repo, tag))
+        return None
+
+    found = []
+    for variant in [variant for variant in offered if not variant.is_companion] or offered:
+        tag = variant.quant if chosen_by(variant.quant) == variant else None
+        files = [*variant.parts, *projector_for(variant.parts[0], list(sizes))]
+        size = sum(sizes[file] for file in files)
+        found.append(
+            Quantisation(f"{repo}:{tag or variant.parts[0]}", size, chosen_by(None) == variant)
+        )
+    weights = (size for file, size in sizes.items() if file.endswith(".safetensors"))
+    return Contents(repo, sorted(found, key=lambda one: one.size), 0 if found else sum(weights))
