@@ -17,7 +17,7 @@ from cortexlite.ipc.errors import InvalidInput
 
 def run(
     *,
-    model: Annotated[str, model_argument("A catalog name, a path or owner/repo[:QUANT].")],
+    model: Annotated[str, model_argument("A model, a path, owner/repo[:QUANT] or a saved chat.")],
     prompt: Annotated[
         list[str] | None, typer.Argument(help="Answer this and exit. Piped text is added to it.")
     ] = None,
@@ -46,6 +46,7 @@ def run(
 
     A running server that has the model is used, unless a flag here says how to load it.
     """
+    from cortexlite.cli.chat import saved_chats
     from cortexlite.cli.chat.client import ChatClient
     from cortexlite.cli.chat.commands import converse
     from cortexlite.cli.chat.session import ChatSession, output_schema
@@ -59,8 +60,15 @@ def run(
     if output_format:
         settings["response_format"] = output_schema(output_format)
     with closing(ChatClient(catalog or [], models_dir or [], load.typed(), remote)) as client:
-        client.open(model)
-        conversation = ChatSession(client, system, settings, verbose=verbose)
+        chat = saved_chats.SavedChat(saved_chats.VERSION, model)
+        if saved_chats.exists(model) and not client.knows(model):
+            chat = saved_chats.load(model) or chat
+        client.open(chat.model, None if load.context else chat.context)
+        settings = chat.settings | settings
+        conversation = ChatSession(client, system or chat.system, settings, verbose=verbose)
+        conversation.turns = chat.messages
+        if chat.messages:
+            say(f"Going on from {len(chat.messages)} saved messages, with {client.name}.")
         conversation.attach(image or [])
         if typed or piped.strip():
             conversation.ask(typed, piped.strip())

@@ -48,7 +48,7 @@ def test_commands_are_obeyed_and_never_sent_and_a_chat_outlives_its_run(tmp_path
         assert "Set num_predict to 1." in terminal.type("/set parameter num_predict 1")
         terminal.type("/set parameter num_ctx 126")
         assert "cut after 1" in terminal.type("Again")
-        terminal.type("/save mine")
+        assert "cortexlite run mine" in terminal.type("/save mine")
         assert "oldest 2 turns were dropped" in terminal.type("a" * 60)
         assert "126" in terminal.type("/show info")
     saved = json.loads((tmp_path / "chats/mine.json").read_text())
@@ -60,6 +60,8 @@ def test_commands_are_obeyed_and_never_sent_and_a_chat_outlives_its_run(tmp_path
         assert "Be\r\nbrief" in terminal.type("/show system")
         assert "126" in terminal.type("/show info")
         assert "cut after 1" in terminal.type("More")
+    resumed = cortexlite("run", "mine", "More", env=env)
+    assert resumed.stdout == "Yo\n" and "from 4 saved messages" in resumed.stderr
 
 
 def test_run_holds_a_reply_to_a_format(llama):

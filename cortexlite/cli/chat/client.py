@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import httpx2
 
 from cortexlite.cli.output import progress_bars, say
 from cortexlite.cli.remote import Remote, own_server
-from cortexlite.ipc.errors import InvalidInput, ModelFailure
+from cortexlite.ipc.errors import InvalidInput, ModelFailure, NotFound
 from cortexlite.local_http import PLAIN_HTTP
 from cortexlite.models.library import Library
 from cortexlite.models.resolve import only_model
@@ -32,6 +32,13 @@ class ChatClient:
 
     def close(self) -> None:
         self._open.close()
+
+    def knows(self, given: str) -> bool:
+        """Whether this is the name or the path of a model, which comes before a saved chat."""
+        library = Library(self._catalogs, self._folders)
+        with suppress(NotFound):
+            return bool(library.is_taken(given) or library.locate(given))
+        return False
 
     def open(self, given: str, context: int | None = None) -> None:
         """Change to this model and context. If that fails, the previous ones stay in use."""

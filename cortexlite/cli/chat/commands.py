@@ -138,6 +138,10 @@ def _run_command(session: ChatSession, history: _History, command: str, rest: st
             client.context,
         )
         say(f"Saved to {saved_chats.save(rest, chat)}")
+        if client.knows(rest):
+            say(f"A model has that name too, so only '/load {rest}' goes on from here.")
+        else:
+            say(f"To go on from here: cortexlite run {shlex.quote(rest)}")
     elif command == "/load":
         saved = saved_chats.load(rest) or saved_chats.SavedChat(saved_chats.VERSION, rest)
         if (saved.model, saved.context) != (client.given, client.context):

@@ -53,6 +53,10 @@ def save(name: str, chat: SavedChat) -> Path:
     return path
 
 
+def exists(name: str) -> bool:
+    return (path := _path_of(name)) is not None and path.exists()
+
+
 def load(name: str) -> SavedChat | None:
     if (path := _path_of(name)) is None or not path.exists():
         return None
