@@ -11,7 +11,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cortexlite import __version__
-from cortexlite.cli import batch, connect, doctor, lend, models, remote, remove, run, serve, storage
+from cortexlite.cli import (
+    batch,
+    connect,
+    create,
+    doctor,
+    lend,
+    models,
+    remote,
+    remove,
+    run,
+    search,
+    serve,
+    storage,
+)
 from cortexlite.cli.options import with_flag_groups
 from cortexlite.cli.output import printable
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
@@ -65,10 +78,12 @@ def cortexlite(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
     "run": run.run,
+    "search": search.search,
     "pull": models.pull,
     "list": models.list_models,
     "ls": models.list_models,
     "add": models.add,
+    "create": create.create,
     "show": models.show,
     "rm": remove.rm,
     "clean": storage.clean,

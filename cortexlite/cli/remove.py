@@ -12,7 +12,7 @@ from cortexlite.cli.options import AsJson, Catalogs, Folders, model_argument
 from cortexlite.cli.output import print_result, printable
 from cortexlite.cli.remote import Remote
 from cortexlite.ipc.errors import InvalidInput, NotFound, Unservable, format_size
-from cortexlite.models import added
+from cortexlite.models import added, creation
 from cortexlite.models.inventory import checkpoints
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
@@ -56,6 +56,8 @@ def rm(
 
 
 def _removal(library: Library, given: str, force: bool) -> _Removal:
+    if created := creation.created_name(library, given):
+        return _of_created(library, created)
     name = library.catalog.name_of(given) or given
     if name.lower() in (own := {key.lower(): key for key in added.read()}):
         return _of_added(library, own[name.lower()])
@@ -65,6 +67,8 @@ def _removal(library: Library, given: str, force: bool) -> _Removal:
         if removal := _of_remains(library, name, force):
             return removal
         raise
+    if not force:
+        creation.check_no_model_is_made_from(model, library)
     if model.name in added.read() and not library.is_path(given):
         return _of_added(library, model.name)
     if model.checkpoint and not model.base:
@@ -77,6 +81,19 @@ def _removal(library: Library, given: str, force: bool) -> _Removal:
         return f"Deleted {model.name}, and freed {format_size(freed)}"
 
     return _Removal(model.name, model, remove)
+
+
+def _of_created(library: Library, name: str) -> _Removal:
+    model = None
+    if creation.own_folder(library, name):
+        with suppress(NotFound, Unservable):
+            model = library.locate(name)
+
+    def remove() -> str:
+        freed = creation.remove(library, name)
+        return f"Removed {name}" + (f", and freed {format_size(freed)}" if freed else "")
+
+    return _Removal(name, model, remove)
 
 
 def _of_added(library: Library, name: str) -> _Removal:

@@ -18,15 +18,17 @@ from cortexlite.cli.options import AsJson, Catalogs
 from cortexlite.cli.output import print_result, say
 from cortexlite.home import home, remove_empty_folders, writing
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, did_you_mean, format_size
-from cortexlite.models import added, ledger
+from cortexlite.models import added, creation, ledger
 from cortexlite.models.catalog import Catalog
 from cortexlite.models.inventory import locations
 from cortexlite.models.library import Library
 from cortexlite.models.upkeep import cleanup, conversions
+from cortexlite.models.weight_types import WEIGHT_TYPES
 
 _KINDS = (
     "leftovers",
     "conversions",
+    "unnamed",
     "responses",
     "chats",
     "history",
@@ -37,7 +39,15 @@ _KINDS = (
 )
 _RESPONSES = "responses.sqlite3"
 # A file is written as NAME.part, under the lock NAME.SUFFIX.lock.
-_AT_THE_TOP = ("added.json", "fetched.json", "prices.json", "races.json", _RESPONSES, "repair")
+_AT_THE_TOP = (
+    "models.toml",
+    "added.json",
+    "fetched.json",
+    "prices.json",
+    "races.json",
+    _RESPONSES,
+    "repair",
+)
 _SET_ASIDE = re.compile(r"(.*?)(?:\.spare)?\.damaged-\d+")
 
 
@@ -97,7 +107,14 @@ def clean(
 
 
 def stored(catalog: Catalog) -> list[Stored]:
-    items = [*_models(), *_conversions(catalog), *_records(), *_users_data(), *_leftovers()]
+    items = [
+        *_models(),
+        *_created(catalog),
+        *_conversions(catalog),
+        *_records(),
+        *_users_data(),
+        *_leftovers(),
+    ]
     return [item for item in items if item.files]
 
 
@@ -112,8 +129,21 @@ def _models() -> Iterator[Stored]:
     for folder in sorted((home() / "converted").glob("*/*/")):
         repo = f"{folder.parent.name}/{folder.name}"
         files = sorted(filter(cleanup.converted, folder.glob("*.gguf")))
-        names = [f"{repo}:{file.stem}" for file in files if file.stem in locations.WEIGHT_TYPES]
+        names = [f"{repo}:{file.stem}" for file in files if file.stem in WEIGHT_TYPES]
         yield Stored(f"models/{repo}", f"{repo}, converted", files, None, tuple(names or [repo]))
+
+
+def _created(catalog: Catalog) -> Iterator[Stored]:
+    for folder in sorted(locations.created_folder().glob("*/")):
+        files = creation.files_in(folder)
+        names = tuple(name for name, entry in catalog.items() if folder.name in entry.origin)
+        if names or creation.is_used(folder):
+            holds = f"The weights of {', '.join(names) or 'an entry that has a mistake'}"
+            yield Stored(f"created/{folder.name}", holds, files, None, names or ("NAME",))
+        else:
+            holds = "Weights that 'create' made, and that no entry names"
+            delete = partial(creation.delete_folder, folder)
+            yield Stored(f"unnamed/{folder.name}", holds, files, delete)
 
 
 def _conversions(catalog: Catalog) -> Iterator[Stored]:

@@ -40,7 +40,7 @@ def describe_api() -> dict[str, Any]:
         _explain(components[name], notes["fields"] | notes["types"].get(name, {}))
     for route in reversed(ROUTES):  # where routes share a type, the first one's model is kept
         if route.path in examples:
-            model = examples[route.path][0]["body"]["model"]
+            model = examples[route.path][0]["body"].get("model")
             fields = components[route.body.__name__]["properties"]
             for name in fields.keys() & {"model", "name"}:
                 fields[name]["examples"] = [model]

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, InvalidInput, NotFound, Unavailable, Unservable
 from cortexlite.ipc.loading import Task
+from cortexlite.models import creation
 from cortexlite.models.library import Library
 from cortexlite.models.model import Model
 from cortexlite.models.resolve import find, listing, named, same_model
@@ -178,11 +180,16 @@ class Service:
     async def delete(self, name: str) -> Model:
         """Unload a model and delete its files, even if it cannot be served."""
         model = await asyncio.to_thread(self._find, name, await self.models())
-        await asyncio.to_thread(cleanup.check_removable, model)
+        if created := creation.created_name(self.library, model.name):
+            remove = partial(creation.remove, self.library, created)
+        else:
+            await asyncio.to_thread(cleanup.check_removable, model)
+            await asyncio.to_thread(creation.check_no_model_is_made_from, model, self.library)
+            remove = partial(conversions.remove, model)
         for resident in self.pool.residents:  # Windows deletes no file that is mapped
-            if resident.model.real_files == model.real_files and not model.adapter:
+            if resident.model.real_files == model.real_files and not model.base:
                 await self.pool.stop(resident.model.name)
-        await asyncio.to_thread(conversions.remove, model)
+        await asyncio.to_thread(remove)
         await self.models()
         return model
 

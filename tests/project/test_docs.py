@@ -22,7 +22,7 @@ def test_the_command_line_page_is_what_the_code_says():
 def test_the_api_pages_name_every_route_and_every_field():
     page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "dialects"))
     names = [f"{route.method} {route.path}" for route in ROUTES]
-    names += [name for route in ROUTES if route.body for name in route.body.__struct_fields__]
+    names += [name for r in ROUTES if r.body for name in r.body.__struct_encode_fields__]
     assert {name for name in names if f"`{name}`" not in page} == set()
 
 

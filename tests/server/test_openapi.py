@@ -19,7 +19,7 @@ from tests.kit.server import EMBEDDER, RERANKER, Running
 
 MODELS = {"embed": EMBEDDER, "rerank": RERANKER}
 CHECKS = [not_a_server_error, response_schema_conformance]
-MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)|/audio/")
+MANAGING = re.compile("/models/|{id}|/api/(pull|delete|create|copy|push)|/audio/|/hub/")
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +80,15 @@ def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama, tmp_pat
         schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
         untried = {(route.method, route.path) for route in ROUTES if MANAGING.search(route.path)}
 
-        def call(method, path, id=None, status=200, **body):
+        def call(method, path, id=None, status=200, query=None, **body):
             untried.remove((method, path))
             given = {"path_parameters": {"id": id}} if id else {"body": body} if body else {}
-            case = schema[path][method].Case(**given)
+            case = schema[path][method].Case(**given, query=query)
             reply = case.call_and_validate(base_url=server.url, checks=CHECKS)
             assert reply.status_code == status, reply.text
 
+        call("GET", "/v1/hub/search", query={"q": "acme"})
+        call("GET", "/v1/hub/repos/{id}", "acme/a")
         call("POST", "/v1/models/pull", model="acme/a", stream=False)
         call("POST", "/api/pull", model="acme/b", stream=False)
         server.ask("models/pull", model="acme/c", background=True)
@@ -96,11 +98,12 @@ def test_each_route_that_manages_succeeds_as_it_is_described(hub, llama, tmp_pat
         stored = server.ask("responses", model="acme/a", input="a", max_output_tokens=1)
         call("GET", "/v1/responses/{id}", stored["id"])
         call("DELETE", "/v1/responses/{id}", stored["id"])
+        call("POST", "/api/create", model="mine", stream=False, **{"from": "acme/ears"})
+        call("POST", "/api/copy", source="mine", destination="twin")
         call("POST", "/v1/models/stop", model="acme/a")
         call("DELETE", "/v1/models/{id}", "acme/a")
         call("DELETE", "/api/delete", model="acme/b")
         call("POST", "/v1/audio/transcriptions", model="acme/ears", file=audio.tone())
-        for path in ("/api/create", "/api/copy", "/api/push"):
-            call("POST", path, status=400)
+        call("POST", "/api/push", status=400)
         call("POST", "/api/blobs/{id}", "sha256", status=400)
     assert untried == set()

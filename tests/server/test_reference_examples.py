@@ -13,7 +13,7 @@ from tests.kit.hub import Hub
 from tests.kit.server import EMBEDDER, RERANKER, Running
 
 WITH_BODY = [route for route in ROUTES if route.body and not route.form]
-MANAGING = ("/v1/models/pull", "/v1/models/cancel", "/api/pull", "/api/delete")
+MANAGING = ("/v1/models/pull", "/v1/models/cancel", "/api/pull", "/api/delete", "/api/create")
 # A field that means something only beside another gets that one's example too.
 NEEDS = {
     "tool_choice": "tools",

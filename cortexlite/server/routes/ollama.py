@@ -1,12 +1,15 @@
 """Ollama's API."""
 
 import asyncio
+from functools import partial
 from typing import NoReturn
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
+from cortexlite.models import creation
 from cortexlite.models.model import Model
 from cortexlite.protocols.ollama import models
+from cortexlite.protocols.ollama.create import CopyRequest, CreateRequest
 from cortexlite.protocols.ollama.failures import OLLAMA, line
 from cortexlite.protocols.ollama.models import (
     NamedModel,
@@ -34,6 +37,7 @@ from cortexlite.protocols.ollama.request import (
 from cortexlite.protocols.ollama.tools import ToolNames
 from cortexlite.server.http.exchange import Exchange, off_loop
 from cortexlite.server.http.relay import generate, pull_model, run_job
+from cortexlite.server.pulls import Install
 from cortexlite.server.routes.table import Table
 
 table = Table(OLLAMA, "/api/")
@@ -119,12 +123,25 @@ async def running(exchange: Exchange) -> RunningTags:
 @table.route("POST", "/api/pull", body=OllamaPullRequest, reply=dict[str, str])
 async def pull(exchange: Exchange, request: OllamaPullRequest) -> dict[str, str] | None:
     """Fetch a catalog name or hf.co/owner/repo[:QUANT]. Ollama's own registry is not used."""
-    frame = None if request.stream is False else models.progress_line
-    await pull_model(exchange, request.wanted.removesuffix(":latest"), frame)
-    if frame is None:
-        return {"status": "success"}
-    await exchange.write(line({"status": "success"}), last=True)
-    return None
+    return await _install(exchange, request.wanted, stream=request.stream)
+
+
+@table.route("POST", "/api/create", body=CreateRequest, reply=dict[str, str])
+async def create(exchange: Exchange, request: CreateRequest) -> dict[str, str] | None:
+    """Make a model from one that is served, with a system prompt and parameters of its own."""
+    name, library = request.wanted, exchange.service.library
+    source, table = request.to_entry()
+    model = await exchange.service.listed_model(source)
+    quantise = request.quantize or request.quantization
+    install = partial(creation.create, library, name, model, table, quantise)
+    return await _install(exchange, name, install, stream=request.stream)
+
+
+@table.route("POST", "/api/copy", body=CopyRequest, reply=dict[str, str])
+async def copy(exchange: Exchange, request: CopyRequest) -> dict[str, str] | None:
+    """Give a served model a second name. The two share their weights."""
+    same = CreateRequest(model=request.destination, source=request.source, stream=False)
+    return await create(exchange, same)
 
 
 @table.route("DELETE", "/api/delete", body=NamedModel, reply=dict[str, str])
@@ -142,14 +159,23 @@ async def version(exchange: Exchange) -> dict[str, str]:
 
 @table.route("POST", "/api/blobs/{id}")
 @table.route("POST", "/api/push")
-@table.route("POST", "/api/copy")
-@table.route("POST", "/api/create")
 async def not_offered(exchange: Exchange, id: str | None = None) -> NoReturn:
-    """Not offered. A catalog entry does what a Modelfile or a copy would."""
+    """Not offered. 'cortexlite create' installs a file."""
     raise InvalidInput(
-        "cortexlite does not offer create, copy or push. To give a model another name, a system "
-        "prompt or settings, add an entry to models.toml."
+        "cortexlite takes no uploads, and pushes to no registry. To install a file, run "
+        "'cortexlite create' on the server's machine."
     )
+
+
+async def _install(
+    exchange: Exchange, name: str, install: Install | None = None, *, stream: bool | None
+) -> dict[str, str] | None:
+    frame = None if stream is False else models.progress_line
+    await pull_model(exchange, name.strip().removesuffix(":latest"), frame, install)
+    if frame is None:
+        return {"status": "success"}
+    await exchange.write(line({"status": "success"}), last=True)
+    return None
 
 
 async def _load_or_unload(exchange: Exchange, request: ModelUse) -> str:
