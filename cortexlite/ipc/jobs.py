@@ -168,6 +168,13 @@ class Generate(Struct, tag=True, kw_only=True):
     constraint: Constraint | None = None
     param: str = "prompt"  # the request's name for the prompts, for errors
 
+    def may_be_cut(self, settings: ModelSettings) -> bool:
+        """Whether a prompt that is too long would lose a part, and not be refused."""
+        first = self.prompts[0]
+        if self.cut_after is not None or not isinstance(first, Chat):
+            return self.cut_after is not None
+        return settings.truncate if first.truncate is None else first.truncate
+
     @property
     def has_grammar(self) -> bool:
         first = self.prompts[0]

@@ -61,6 +61,7 @@ class Pool:
         self._spare = spare
         self._residents: dict[Resident, asyncio.Task[None]] = {}
         self._overrides: dict[str, LoadOptions] = {}
+        self._keep_alive: dict[str, float] = {}  # of an outgrown resident, for the next one
         self._crashes: dict[str, tuple[int, float]] = {}  # in a row, and when the last one was
         self._refused: dict[str, tuple[Resident, str]] = {}  # by name: the last load, and why
         self._room = Room(self._residents, options.pinned)
@@ -129,6 +130,7 @@ class Pool:
         least = self._growth.least_context(model)
         if (resident := self.current(model)) and resident.promised_context < least:
             log.info("%s loads again, since a request needs a longer context", model.name)
+            self._keep_alive[model.name] = resident.idle_seconds
             resident.drain(DrainReason.OUTGROWN)
         return True
 
@@ -159,6 +161,8 @@ class Pool:
                         raise
                     needed = error.needed_context
                 lengths = lengths_for_prompt(needed, self.context_of(model))
+                if needed > longest and isinstance(job, Generate) and job.may_be_cut(settings):
+                    await self.grow(model, longest)  # so that it loses as little as it can
                 if needed > longest or not await self.grow(model, *lengths):
                     longest = None  # so the worker truncates the prompt, or says why it cannot
             yield stream
@@ -249,7 +253,7 @@ class Pool:
         if self._closed:
             raise _stopping()
         model = model.host
-        idle_seconds = self._idle_seconds(model)
+        idle_seconds = self._keep_alive.pop(model.name, self._idle_seconds(model))
         if resident := self.current(model):
             if not resident.wants_reload:
                 return resident

@@ -94,10 +94,16 @@ def test_num_ctx_is_honoured_by_the_first_load_and_up_to_the_trained_length(grow
 def test_a_chat_grows_before_it_loses_turns_and_loses_them_past_the_trained_length(growing, model):
     turn = [*user("a" * 400), {"role": "assistant", "content": "b" * 400}]
     assert ollama(growing, model, [*turn, *user("Hi")])["prompt_eval_count"] > 800
-    assert ollama(growing, model, [*turn * 8, *user("Hi")])["prompt_eval_count"] < 1024
     refusal = growing.refused("completions", model=model, prompt=[1] * 6000)
     assert refusal.code == "context_length_exceeded" and "grow only to 6000" in refusal.message
     assert context(growing, model) == 1024
+    assert 5000 < ollama(growing, model, [*turn * 8, *user("Hi")])["prompt_eval_count"] < 6000
+
+
+def test_a_model_that_was_to_stay_loaded_does_so_once_it_has_grown(growing, model):
+    growing.ask("api/generate", model=model, keep_alive=-1)
+    growing.ask("completions", model=model, prompt=[1] * 600, max_tokens=1)
+    assert growing.card(model)["worker"]["unloads_in"] is None
 
 
 def test_a_context_that_was_set_stays(growing):
