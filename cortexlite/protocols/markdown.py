@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from markdown_it import MarkdownIt
     from markdown_it.token import Token
 
+_CELLS = 20_000  # past this, a reply's tables stay as they were written
 _FOLLOWABLE = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 
@@ -29,14 +30,25 @@ class Element(Struct, omit_defaults=True):
 
 
 def parse(text: str) -> Element:
-    return Element("div", _tree(_parser().parse(text)))
+    return Element("div", _tree(_parser(tables=_most_cells(text) <= _CELLS).parse(text)))
+
+
+def _most_cells(text: str) -> int:
+    """A short row is filled up to its table's width, so a small text can make very many."""
+    cells = columns = 0
+    for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
+        columns = max(columns, line.count("|")) if line.strip(" \t") else 0
+        cells += columns
+    return cells
 
 
 @cache
-def _parser() -> "MarkdownIt":
+def _parser(*, tables: bool) -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
-    return MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+    # A reference would repeat its address at each use.
+    parser = MarkdownIt("commonmark", {"html": False}).enable("strikethrough").disable("reference")
+    return parser.enable("table") if tables else parser
 
 
 def _tree(tokens: "list[Token]") -> list[Element | str]:

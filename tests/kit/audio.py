@@ -31,11 +31,11 @@ def asking(*files):
     return [{"role": "user", "content": [*map(part, files), {"type": "text", "text": "What?"}]}]
 
 
-def projector(path, width=64):
+def projector(path, width=64, kind="ultravox"):
     """Ultravox's kind: Whisper's encoder, whose frames are stacked four to a cell."""
     writer, random, inner, mels = gguf.GGUFWriter(path, "clip"), np.random.default_rng(0), 32, 80
     writer.add_bool("clip.has_audio_encoder", True)
-    writer.add_string("clip.projector_type", "ultravox")
+    writer.add_string("clip.projector_type", kind)
     sizes = {"embedding_length": inner, "block_count": 1, "feed_forward_length": 48}
     sizes |= {"projection_dim": width, "attention.head_count": 1, "num_mel_bins": mels}
     for key, value in (sizes | {"projector.stack_factor": 4}).items():

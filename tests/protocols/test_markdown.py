@@ -29,3 +29,10 @@ def test_deep_nesting_keeps_its_text():
     tree = parse("*a " * 3000 + "core" + " a*" * 3000)
     assert max(depth for _, depth in walk(tree)) < 2 * limits.MARKDOWN_DEPTH
     assert b"core" in msgspec.json.encode(tree)
+
+
+def test_a_small_text_cannot_make_a_vast_tree():
+    wide = "|a" * 250 + "|\n" + "|-" * 250 + "|\n" + "x\n" * 250
+    repeated = f"[a]: https://h/{'x' * 5000}\n\n" + "[a] " * 1000
+    for text in (wide, repeated):
+        assert len(msgspec.json.encode(parse(text))) < 10 * len(text)

@@ -22,6 +22,7 @@ def ears(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ears")
     for architecture in audio.COMPARED_MODELS:
         audio.hearing(folder / architecture, architecture)
+    audio.projector(audio.hearing(folder / "live").with_name("mmproj-F32.gguf"), kind="voxtral_rt")
     tiny.seeing(folder / "eyes")
     tiny.random_model(folder / "deaf.gguf")
     names_language = {"tokenizer.chat_template": "{# <asr_text> #}" + tiny.TEMPLATE}
@@ -181,7 +182,7 @@ def test_the_limit_counts_all_of_a_requests_clips(ears):
 
 
 def test_a_model_says_what_it_cannot_take(ears):
-    for model in ("deaf", "eyes"):
+    for model in ("deaf", "eyes", "live"):
         assert f"{model} cannot hear" in error_of(form(ears, model=model)).message
         assert "audio" not in ears.card(model)["capabilities"]
     assert ears.card("llama")["capabilities"] == ["completion", "chat", "tools", "audio"]

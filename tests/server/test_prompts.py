@@ -71,9 +71,8 @@ def test_a_known_field_that_cannot_be_honoured_is_refused(lab, field):
     assert [error.param] == list(field)
 
 
-@pytest.mark.parametrize("kind", ["input_audio", "file"])
-def test_sound_and_file_parts_are_refused(lab, kind):
-    error = lab.refused("chat/completions", model="llama", messages=user([{"type": kind}]))
+def test_a_file_part_is_refused(lab):
+    error = lab.refused("chat/completions", model="llama", messages=user([{"type": "file"}]))
     assert "not supported" in error.message
 
 

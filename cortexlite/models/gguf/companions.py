@@ -8,6 +8,8 @@ from cortexlite.ipc.loading import Companion, MediaKind
 from cortexlite.models.gguf.header import Header, read_header, role_of
 from cortexlite.models.reference import family, projectors, variants
 
+_LIVE_AUDIO_ONLY = ("voxtral_rt", "moshi")  # mtmd aborts if one of these is given a whole clip
+
 
 def identity(*files: Path) -> str:
     """A stamp that changes whenever one of the files does."""
@@ -67,15 +69,18 @@ def find_projector(weights: Path, header: Header) -> Path | None:
 
 
 def media_of(projector: Path) -> list[MediaKind]:
-    encoders: dict[MediaKind, str] = {"image": "vision", "audio": "audio"}
     metadata = read_header(projector).metadata
-    return [kind for kind, name in encoders.items() if metadata.get(f"clip.has_{name}_encoder")]
+    kind = metadata.get("clip.audio.projector_type") or metadata.get("clip.projector_type")
+    media: list[MediaKind] = ["image"] if metadata.get("clip.has_vision_encoder") else []
+    if metadata.get("clip.has_audio_encoder") and kind not in _LIVE_AUDIO_ONLY:
+        media.append("audio")
+    return media
 
 
 def check_projector(file: Path, weights: Path, header: Header) -> Path:
     own = read_header(file)
     if role_of(file) != "projector" or not media_of(file):
-        raise Unservable(f"{file} is not a projector for images or audio.")
+        raise Unservable(f"{file} is not a projector for images or audio clips.")
     # Outside the vision (v.) and audio (a.) encoders, some tensor must have the model's width.
     projection = [shape for name, shape in own.shapes.items() if not name.startswith(("v.", "a."))]
     if projection and not any(header.width in shape for shape in projection):

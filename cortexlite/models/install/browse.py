@@ -2,10 +2,11 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 import huggingface_hub as hf
+import msgspec
+from huggingface_hub import utils
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import CortexliteError, HubFailure, InvalidInput
@@ -13,7 +14,15 @@ from cortexlite.models.install.hub import explained
 from cortexlite.models.install.pull import projector_for
 from cortexlite.models.reference import HubReference, Variant, choose, variants
 
+_SECONDS = 30
 _SIFTED = 1000  # repos that have one of several words
+
+
+class _Listed(msgspec.Struct):
+    id: str
+    downloads: int = 0
+    likes: int = 0
+    gated: bool | str = False
 
 
 class Repo(NamedTuple):
@@ -43,19 +52,24 @@ def search(text: str, count: int) -> list[Repo]:
         )
     words = [part for word in words for part in word.split(":")]  # as in llama3.2:1b
     words = [spelled for word in words for spelled in _spellings(word)]
+    query = {
+        "filter": "gguf",
+        "search": max(words, key=len),
+        "sort": "downloads",
+        "limit": str(count if len(words) == 1 else _SIFTED),
+        "expand": ["downloads", "likes", "gated"],
+    }
+    # As huggingface-hub's list_models asks, which has no timeout.
     with explained(f"a search for {text!r}", pulling=False):
-        found = hf.list_models(
-            filter="gguf",
-            search=max(words, key=len),
-            sort="downloads",
-            limit=count if len(words) == 1 else _SIFTED,
-            expand=["downloads", "likes", "gated"],
-        )
-        matching = (one for one in found if all(word in one.id.lower() for word in words))
-        return [
-            Repo(one.id, one.downloads or 0, one.likes or 0, bool(one.gated))
-            for one in islice(matching, count)
-        ]
+        address, headers = f"{hf.constants.ENDPOINT}/api/models", utils.build_hf_headers()  # type: ignore[attr-defined]
+        reply = hf.get_session().get(address, params=query, headers=headers, timeout=_SECONDS)
+        hf.hf_raise_for_status(reply)
+    try:
+        found = msgspec.json.decode(reply.content, type=list[_Listed])
+    except msgspec.DecodeError:
+        raise HubFailure(f"{address} answered with no list of repos.") from None
+    matching = (one for one in found if all(word in one.id.lower() for word in words))
+    return [Repo(one.id, one.downloads, one.likes, bool(one.gated)) for one in matching][:count]
 
 
 def _spellings(word: str) -> list[str]:
@@ -66,7 +80,7 @@ def _spellings(word: str) -> list[str]:
 
 def contents(repo: str) -> Contents:
     with explained(repo, pulling=False):
-        info = hf.model_info(repo, files_metadata=True, timeout=30)
+        info = hf.model_info(repo, files_metadata=True, timeout=_SECONDS)
     repo = info.id if info.id.lower() == repo.lower() else repo
     sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
     if sizes and not any(sizes.values()):

@@ -30,6 +30,10 @@ async def off_loop(size: int, work: Callable[..., _T], *arguments: Any) -> _T:
     not stall other requests. Small work runs at once, so that it never queues behind that."""
     if size <= limits.SMALL_BYTES:
         return work(*arguments)
+    return await on_large_thread(work, *arguments)
+
+
+async def on_large_thread(work: Callable[..., _T], *arguments: Any) -> _T:
     return await asyncio.get_running_loop().run_in_executor(_LARGE_WORK, work, *arguments)
 
 

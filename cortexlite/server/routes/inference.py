@@ -30,12 +30,11 @@ from cortexlite.protocols.vllm import (
     TokenizeRequest,
     tokenized,
 )
-from cortexlite.server.http.exchange import Exchange, off_loop
+from cortexlite.server.http.exchange import Exchange, off_loop, on_large_thread
 from cortexlite.server.http.relay import generate, run_job
 from cortexlite.server.routes.table import Table
 
 table = Table(OPENAI)
-_MARKDOWN_COST = 256  # a character takes about as long to parse as this many bytes of JSON
 
 
 @table.route("POST", "/v1/chat/completions", body=ChatRequest, reply=Envelope[ChatChoice])
@@ -124,7 +123,7 @@ async def tokenizer_info(exchange: Exchange, model: str | None) -> dict[str, str
 @table.route("POST", "/v1/markdown", body=MarkdownRequest, reply=Element)
 async def markdown(exchange: Exchange, request: MarkdownRequest) -> Element:
     """Parse a reply's Markdown into a tree, for the playground."""
-    return await off_loop(_MARKDOWN_COST * len(request.text), parse, request.text)
+    return await on_large_thread(parse, request.text)
 
 
 def tokenizer_of(model: Model, ready: Ready) -> dict[str, str | None]:

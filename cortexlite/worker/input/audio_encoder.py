@@ -19,6 +19,8 @@ from cortexlite.worker.llama.projector import Extent, Projector, Split
 _KNOWN_START = re.compile(rb"RIFF....WAVE|fLaC|ID3|\xff[\xe0-\xff]", re.DOTALL)
 _UNREADABLE = "is damaged, or is not WAV, MP3 or FLAC audio"
 _SHORTEST_SECONDS = 0.1
+# Cells. Some encoders attend over a whole clip, in memory that grows with its square.
+_LARGEST_SLICE = 4096
 _CACHE_BYTES = 2**28
 
 
@@ -66,6 +68,8 @@ class AudioEncoder:
             parts = self._split(clip, digest).layout()
             with self._lock:
                 self._layouts[digest] = parts
+        if any(isinstance(part, Extent) and part.cells > _LARGEST_SLICE for part in parts):
+            raise refusal(clip, "is too long for this model to hear at once. Send it in parts")
         return MediaTokens.of(parts, f"audio {digest}", partial(self._encode_slice, clip, digest))
 
     def _split(self, clip: Media, digest: str) -> Split:
