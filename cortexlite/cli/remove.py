@@ -100,6 +100,8 @@ def _of_added(library: Library, name: str) -> _Removal:
     model = None
     with suppress(NotFound, Unservable):
         model = library.locate(name)
+    if model:
+        creation.check_no_model_is_made_from(model, library)
 
     def remove() -> str:
         path = added.forget(name)

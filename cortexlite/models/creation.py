@@ -15,7 +15,7 @@ import msgspec
 from cortexlite.home import delete_file, home, remove_empty_folders
 from cortexlite.ipc.errors import CortexliteError, InvalidInput
 from cortexlite.models import catalog_editor
-from cortexlite.models.catalog import Catalog, CatalogEntry
+from cortexlite.models.catalog import Catalog, CatalogEntry, path_or_name
 from cortexlite.models.catalog_file import Table
 from cortexlite.models.gguf.header import BITS
 from cortexlite.models.inventory import locations
@@ -41,9 +41,11 @@ def create(
     kind = checked_type(quantise) if quantise else None
     source.check()
     before = own_folder(library, name)
+    if before and (kind or source.name != name or not _is_entry(library, source)):
+        _refuse_for(name, _entries_made_from(library, name))  # its weights would be deleted
     folder = locations.created_folder() / secrets.token_hex(6)
     try:
-        if kind or (source.checkpoint and source.name not in library.catalog):
+        if kind or (source.checkpoint and not _is_entry(library, source)):
             inherited = _table_of(source.entry.settings)
             inherited.pop("projector", None)
             _trial(library, name, _merged({"source": str(source.files[0])}, table))
@@ -64,7 +66,7 @@ def create(
 def free_name(library: Library, given: str) -> str:
     """The entry's name for what a user typed. Raises if some other model has it."""
     name = given.strip().removesuffix(":latest")
-    if not _NAME.fullmatch(name) or name.lower().endswith(".gguf"):
+    if not _NAME.fullmatch(name) or ".." in name or name.lower().endswith(".gguf"):
         raise InvalidInput(
             f"{given[:200]!r} cannot be a model's name. Use letters, digits and .:/@+-_", "model"
         )
@@ -72,11 +74,15 @@ def free_name(library: Library, given: str) -> str:
     if own := created_name(library, name):
         return own
     if library.is_taken(name):
-        raise InvalidInput(
-            f"There is a model '{name}' already, which 'create' did not make. Choose another name.",
-            "model",
-        )
+        raise name_in_use(name)
     return name
+
+
+def name_in_use(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"There is a model '{name}' already, which 'create' did not make. Choose another name.",
+        "model",
+    )
 
 
 def created_name(library: Library, given: str) -> str | None:
@@ -94,8 +100,7 @@ def own_folder(library: Library, name: str) -> Path | None:
 
 def remove(library: Library, name: str) -> int:
     """Remove a created entry, and the files that only it used. Returns the bytes freed."""
-    catalog = library.catalog
-    _refuse_for(name, [other for other in catalog if catalog.parent_of(other) == name])
+    _refuse_for(name, _entries_made_from(library, name))
     folder = own_folder(library, name)
     catalog_editor.save(name, None)
     library.reload()
@@ -135,6 +140,18 @@ def _delete_if_unused(folder: Path) -> int:
     return size - cleanup.size_of(files_in(folder))
 
 
+def _entries_made_from(library: Library, name: str) -> list[str]:
+    return [other for other in library.catalog if library.catalog.parent_of(other) == name]
+
+
+def _is_entry(library: Library, model: Model) -> bool:
+    """A model at a path is named after its file, and an entry may have that name too."""
+    if model.name not in library.catalog:
+        return False
+    same = (other for other in library.installed() if other.name == model.name)
+    return any((m.real_files, m.adapter) == (model.real_files, model.adapter) for m in same)
+
+
 def _refuse_for(name: str, dependants: list[str]) -> None:
     if dependants:
         raise InvalidInput(
@@ -146,9 +163,10 @@ def _refuse_for(name: str, dependants: list[str]) -> None:
 
 def _reference(library: Library, name: str, source: Model) -> Table:
     """The keys by which an entry is made from `source`."""
-    could_be_repo = HubReference.parse(source.name)
-    if source.name in library.catalog:
-        if source.name == name or could_be_repo:
+    # In a catalog, such a name would be read as a repo's or as a path.
+    is_ambiguous = "/" in source.name or path_or_name(source.name, home()) != source.name
+    if _is_entry(library, source):
+        if source.name == name or is_ambiguous:
             return _table_of(library.catalog[source.name])
         return {"source": source.name}
     if source.adapter and not source.app:
@@ -157,7 +175,7 @@ def _reference(library: Library, name: str, source: Model) -> Table:
         )
     if source.repo:
         return {"source": source.entry.source or source.name}
-    if source.app and not could_be_repo:
+    if source.app and not is_ambiguous:
         return {"source": source.name}
     projector = {"projector": str(source.named_projector)} if source.named_projector else {}
     return {"source": str(source.files[0])} | projector | _table_of(source.entry.settings)

@@ -44,6 +44,7 @@ def test_show_has_every_setting_of_an_entry_whether_or_not_it_is_pulled(hub, lla
     lines += ["sampling.top_k = 3", "chat_template_kwargs.x = 1"]
     settings |= {"sampling": {"top_k": 3}, "chat_template_kwargs": {"x": 1}}
     others = {"source", "description", "download_gb", "base", "adapter", "scale"}
+    others |= {"good_for", "created"}
     assert {*settings, *loading, *others} == set(CatalogEntry.__struct_fields__)
     for source in ("acme/absent", llama):
         text = "\n".join([f"[models.m]\nsource = '{source}'", *lines])

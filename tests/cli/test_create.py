@@ -74,6 +74,21 @@ def test_a_model_made_from_a_checkpoint_outlives_it_and_leaves_nothing(run, home
     assert (home / "models.toml").read_text("utf-8") == "version = 1\n"
 
 
+def test_a_path_is_that_path_whatever_the_catalog_has_of_its_name(run, refused, hub, tmp_path):
+    for word in ("Ahoy", "Aye"):
+        run("create", "tune", "--from", checkpoint(tmp_path / "tune", word=word))
+        assert run("run", "tune", "?").stdout == f"{word}\n"
+    run("create", "backup", "--from=tune")
+    assert "source of backup" in refused("create", "tune", "--from", tmp_path / "tune")
+    run("create", "x", "--from", tiny.scripted(tmp_path / "qwen3-4b.gguf", ["Filed"]))
+    run("create", "created", "--from=x")  # which is also a folder of the home
+    run("create", "y", "--from=created")
+    assert run("run", "y", "?").stdout == "Filed\n"
+    run("add", checkpoint(tmp_path / "added"))
+    run("create", "z", "--from=added")
+    assert "source of z" in refused("rm", "added")
+
+
 def test_a_new_name_shares_its_sources_worker_and_changes_nothing_of_it(run, refused, hub, llama):
     hub.repos = {"acme/a": {"m.gguf": llama.read_bytes()}}
     with Running(env=hub.env) as server:
@@ -119,7 +134,7 @@ def test_a_create_that_fails_says_why_and_changes_nothing(run, refused, home, ll
         ("x", "--from=own", "--set=aliases=own"): "already means own",
         ("x", "--from=own", "--set=adapter=./none.gguf"): "is no GGUF file",
         ("x", "--from=./none.gguf"): "There is no file",
-        ("four", "--from=child"): "never reach a file",
+        ("four", "--from=child"): "source of child",
     }.items():
         assert cause in refused("create", *arguments)
     if not WINDOWS:
@@ -176,7 +191,8 @@ def test_the_ollama_client_creates_copies_and_deletes_and_names_no_path(hub, hom
         assert client.chat("twin:v2", user("Hi"), options={"num_predict": 1}).eval_count == 1
         for body, status in (
             ({"from": str(secret)}, 404),
-            ({"from": "llama", "model": "../x"}, 400),
+            ({"from": "llama", "model": "created/../../secret.gguf/"}, 400),
+            ({"from": "llama", "model": "llama:latest"}, 400),
             ({"modelfile": f"FROM {secret}"}, 400),
             ({"from": "llama", "adapters": {"a.gguf": "sha256:00"}}, 400),
             ({"from": "llama", "template": str(secret)}, 400),

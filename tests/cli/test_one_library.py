@@ -85,7 +85,10 @@ def test_edits_reach_the_server_and_a_broken_one_changes_nothing(hub, tmp_path):
 def test_add_uses_a_file_in_place_and_rm_leaves_it(hub, llama, tmp_path):
     file = shutil.copy(llama, tmp_path / "My Model é.gguf")
     assert "cortexlite add" in failure_line(cortexlite("pull", file, env=hub.env))
-    assert "already" in failure_line(cortexlite("add", file, "--name=SmolLM2-135M", env=hub.env))
+    (catalog := tmp_path / "home/models.toml").parent.mkdir(exist_ok=True)
+    catalog.write_text("[models.taken]\nsource = 'acme/absent'")
+    assert "already" in failure_line(cortexlite("add", file, "--name=Taken", env=hub.env))
+    catalog.unlink()
     assert "not a GGUF" in failure_line(cortexlite("add", __file__, env=hub.env))
     with Running(llama, env=hub.env) as server:
         cortexlite("add", file, "--name=mine", env=hub.env | server.env)

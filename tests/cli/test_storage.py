@@ -83,7 +83,8 @@ def use_everything(hub, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prices, "_key", lambda load, plan: "key")  # only a GPU has a real one
     prices.remember(None, None, Prices(1, 1, 1, 1, 1, 1, 1))
     races.remember(Race("here", "Q8_0", 1, None, Speeds(1, 1), Speeds(1, 1)))
-    write(home, ["history", *LEFT_BEHIND])
+    assert cortexlite("create", "made", "--from", llama, "-q", "Q8_0", env=hub.env).returncode == 0
+    write(home, ["history", "created/0123456789ab/Q4_0.part", *LEFT_BEHIND])
 
 
 def test_everything_is_shown_and_freed_and_no_users_file_is(hub, llama, tmp_path, monkeypatch):
@@ -124,7 +125,7 @@ def test_the_test_above_knows_each_module_that_uses_the_home():
     package = ROOT / "cortexlite"
     users = [f for f in package.rglob("*.py") if re.search(r"\bhome\(\) /", f.read_text("utf-8"))]
     assert {file.stem for file in users} == {
-        *("catalog_loader", "record", "locations", "pull", "cleanup", "conversions", "prices"),
+        *("catalog_editor", "record", "locations", "pull", "cleanup", "conversions", "prices"),
         *("saved_chats", "commands", "results", "serve", "doctor", "storage", "races"),
     }
 

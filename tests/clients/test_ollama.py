@@ -126,7 +126,7 @@ def test_pulling_and_deleting_keep_our_rules(hub, llama):
             (lambda: client(server).pull("acme/small"), 401),
             (lambda: api.pull(str(llama)), 404),
             (lambda: api.delete("llama"), 400),
-            (lambda: api.copy("llama", "other"), 400),
+            (lambda: api.push("llama"), 400),
         ]:
             with pytest.raises(ollama.ResponseError) as caught:
                 action()

@@ -40,7 +40,7 @@ def test_show_add_run_and_rm_take_a_folder_with_or_without_a_type(hub, tmp_path)
     for key in ("name", "architecture", "quantisation", "trained_context", "capabilities"):
         assert before[key] == after[key]
     assert (after["quantisation"], after["converted"], "memory" in after) == ("F16", True, True)
-    assert "but not to Q4_0" in failure_line(command("show", f"{tune}:Q4_0"))
+    assert "but not to IQ1_S" in failure_line(command("show", f"{tune}:IQ1_S"))
     assert "Added mine" in command("add", tune, "--name=mine").stdout
     assert [row["name"] for row in json.loads(command("list", "--json").stdout)] == ["mine"]
     assert converted(tmp_path) == ["F16", "Q8_0"]

@@ -8,6 +8,7 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.models import creation
 from cortexlite.models.model import Model
+from cortexlite.models.resolve import named
 from cortexlite.protocols.ollama import models
 from cortexlite.protocols.ollama.create import CopyRequest, CreateRequest
 from cortexlite.protocols.ollama.failures import OLLAMA, line
@@ -132,6 +133,9 @@ async def create(exchange: Exchange, request: CreateRequest) -> dict[str, str] |
     name, library = request.wanted, exchange.service.library
     source, table = request.to_entry()
     model = await exchange.service.listed_model(source)
+    served = named(name, await exchange.service.models())  # the library knows no NAME=MODEL
+    if served and not served.entry.created:
+        raise creation.name_in_use(served.name)
     quantise = request.quantize or request.quantization
     install = partial(creation.create, library, name, model, table, quantise)
     return await _install(exchange, name, install, stream=request.stream)
