@@ -49,6 +49,7 @@ analysis = Analysis(
     ],
     datas=[
         (str(PACKAGE / "models.toml"), "cortexlite"),
+        (str(PACKAGE / "troubleshooting.md"), "cortexlite"),
         (str(PACKAGE / "server/web"), "cortexlite/server/web"),
         (str(PACKAGE / "server/*.toml"), "cortexlite/server"),
         *copy_metadata("cortexlite", recursive=True),

@@ -16,6 +16,7 @@ from cortexlite.cli import (
     connect,
     create,
     doctor,
+    help_topics,
     lend,
     models,
     remote,
@@ -93,6 +94,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "batch": batch.batch,
     "connect": connect.connect,
     "doctor": doctor.doctor,
+    "help": help_topics.help_with,
 }
 for name, command in _COMMANDS.items():
     app.command(name, hidden=name == "ls")(with_flag_groups(command))

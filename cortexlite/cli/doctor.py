@@ -17,7 +17,7 @@ from cortexlite.cli.output import print_result, print_table, printable, say
 from cortexlite.cli.remote import Remote
 from cortexlite.home import home, home_digest, hub_cache
 from cortexlite.ipc.devices import endpoints
-from cortexlite.ipc.errors import CortexliteError, format_size
+from cortexlite.ipc.errors import CortexliteError, format_size, see
 from cortexlite.ipc.loading import Build, Probe, Race
 from cortexlite.models.catalog import Catalog
 from cortexlite.models.library import Library
@@ -90,11 +90,12 @@ def doctor(
         where = f"{name} is loaded on {worker['device']}. {worker.get('why') or ''}"
         print(f"\n{printable(where.strip())}")
     for advice in build.unused_cards:
-        print(f"\n{printable(advice)}")
+        print(f"\n{printable(advice)} {see('gpu')}")
     _print_stored(stored)
     print("" if problems else "\nNothing is wrong with the models or the stores.")
     for found in problems:
         print(printable(f"{found['name']}: {found['problem']} {found['remedy']}".strip()))
+    print("If it is slow, does not fit or answers badly, 'cortexlite help' has the remedies.")
 
 
 def _race_as_json(race: Race) -> dict[str, Any]:

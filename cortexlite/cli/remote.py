@@ -19,7 +19,7 @@ from cortexlite.cli.options import (
 )
 from cortexlite.cli.output import duration, print_result, printable, say
 from cortexlite.home import home_digest
-from cortexlite.ipc.errors import ModelFailure, Unavailable, format_size
+from cortexlite.ipc.errors import ModelFailure, Unavailable, format_size, see
 from cortexlite.sidecar import Server, ServerError
 
 
@@ -79,7 +79,7 @@ class Remote(FlagGroup):
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, LookupError, TypeError):
             raise NoServer(
                 f"No cortexlite server answers at {self.url.removeprefix('http://')}. "
-                "Start one with 'cortexlite serve'."
+                f"Start one with 'cortexlite serve'. {see('connect')}"
             ) from None
 
 

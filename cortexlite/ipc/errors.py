@@ -3,6 +3,12 @@
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
+
+Topic = Literal[
+    "slow", "memory", "gpu", "context", "tools", "replies", "install", "download", "connect"
+]
+"""The sections of docs/troubleshooting.md, which `cortexlite help` prints."""
 
 
 class CortexliteError(Exception):
@@ -80,6 +86,10 @@ KINDS: dict[str, type[CortexliteError]] = {
     kind.__name__: kind for kind in (*CortexliteError.__subclasses__(), PromptTooLong, Unservable)
 }
 """By name, to rebuild an error that has crossed the pipe."""
+
+
+def see(topic: Topic) -> str:
+    return f"See 'cortexlite help {topic}'."
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

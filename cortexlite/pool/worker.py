@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable
+from cortexlite.ipc.errors import CortexliteError, ModelFailure, Overloaded, Unavailable, see
 from cortexlite.ipc.events import WARNING, Done, Event, Failed, Frame, Stats
 from cortexlite.ipc.jobs import Cancel, Job, ModelSettings, Order
 from cortexlite.ipc.loading import Build, Greeting, Load, Opening, Probe, Profile, Ready
@@ -236,7 +236,8 @@ class Worker:
                 code="lender_unavailable",
             )
         code = self._process.returncode or 0
-        why = self._last_stderr_line or ("It may have run out of memory." if code == -9 else "")
+        killed = f"It may have run out of memory. {see('memory')}" if code == -9 else ""
+        why = self._last_stderr_line or killed
         return self.failure or WorkerCrash(
             f"The worker for {self.name} ended with {_ending(code)}. {why}".strip()
         )

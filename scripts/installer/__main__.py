@@ -17,13 +17,15 @@ COMMANDS = {
     "bundle": lambda _: print(release.bundle()),
 }
 
+HELP = "See docs/troubleshooting.md#the-install-fails."
+
 for stream in (sys.stdout, sys.stderr):  # on Windows a pipe would get the ANSI code page
     stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 try:
     COMMANDS[sys.argv[1]](sys.argv[2:])
 except Failure as failure:
-    sys.exit(f"Error: {failure}")
+    sys.exit(f"Error: {failure}\n{HELP}")
 except subprocess.CalledProcessError as error:
     program, *rest = map(str, error.cmd)
     sys.exit(f"Error: {' '.join([Path(program).stem, *rest])} failed, as it says above.")

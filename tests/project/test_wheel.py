@@ -35,6 +35,7 @@ def test_a_wheel_made_from_the_sdist_serves_with_its_kernels(llama, tmp_path):
         assert server.chat("llama", "Hi", max_tokens=2)[0]["finish"]
         assert all(server.http.get(path).is_success for path in ("/", "/docs", "/static/api.js"))
         assert f"and {best} kernels" in server.log
+    assert b"--kv-cache" in subprocess.check_output([*command, "help", "memory"], env=env)
     where = [sys.executable, "-c", "import cortexlite; print(cortexlite.__file__)"]
     assert subprocess.check_output(where, env=env, cwd=tmp_path, text=True).startswith(
         str(tmp_path)

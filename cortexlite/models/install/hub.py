@@ -19,7 +19,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors, file_download, utils
 
 from cortexlite.home import check_length, commit, hub_cache, is_reserved, writing
-from cortexlite.ipc.errors import HubFailure, InvalidInput, NoSpace, NotFound, format_size
+from cortexlite.ipc.errors import HubFailure, InvalidInput, NoSpace, NotFound, format_size, see
 from cortexlite.models import ledger
 from cortexlite.models.inventory.locations import PARTIAL_SUFFIX
 from cortexlite.models.progress import Progress, Report
@@ -172,7 +172,8 @@ def explained(repo: str, *, pulling: bool = True) -> Iterator[None]:
         ) from None
     except errors.HfHubHTTPError as error:
         raise HubFailure(
-            f"The hub at {endpoint} answered {error.response.status_code} for {repo}."
+            f"The hub at {endpoint} answered {error.response.status_code} for {repo}. "
+            + see("download")
         ) from None
     except errors.OfflineModeIsEnabled:
         lack = f"{repo} is not installed" if pulling else "That needs the hub"
@@ -181,5 +182,5 @@ def explained(repo: str, *, pulling: bool = True) -> Iterator[None]:
         later = "pull again later: it continues where it stopped" if pulling else "try again later"
         raise HubFailure(
             f"The connection to {endpoint} failed while fetching {repo} ({type(error).__name__}). "
-            f"If you are offline, {later}."
+            f"If you are offline, {later}. {see('download')}"
         ) from None

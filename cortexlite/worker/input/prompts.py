@@ -8,7 +8,7 @@ from os.path import commonprefix
 from msgspec.structs import replace
 
 from cortexlite.ipc import limits
-from cortexlite.ipc.errors import InvalidInput, PromptTooLong
+from cortexlite.ipc.errors import InvalidInput, PromptTooLong, see
 from cortexlite.ipc.events import Text, Tokens
 from cortexlite.ipc.jobs import (
     Chat,
@@ -323,7 +323,7 @@ class PromptBuilder:
         error = PromptTooLong(
             f"The prompt is too long: {'' if exact else 'at least '}{tokens} tokens > {most} "
             f"maximum. This model's context holds {self._context}, for '{where}' and the reply "
-            f"together. {way_out}",
+            f"together. {way_out} {see('context')}",
             param,
             "context_length_exceeded",
         )

@@ -10,7 +10,7 @@ from typing import Any
 import llama_cpp
 
 from cortexlite.ipc.devices import OUT_OF_MEMORY, Placement
-from cortexlite.ipc.errors import CortexliteError, NoSpace, Unservable
+from cortexlite.ipc.errors import CortexliteError, NoSpace, Unservable, see
 from cortexlite.worker.llama import devices
 from cortexlite.worker.llama.backend import ggml, recent_warnings
 from cortexlite.worker.llama.vocabulary import Vocabulary
@@ -138,7 +138,7 @@ def explain_failure(path: str) -> CortexliteError:
     if OUT_OF_MEMORY.search(log):
         return NoSpace(
             f"There is not enough memory to load {path}. "
-            "Lower --context or --gpu-layers, or choose a smaller quantisation.",
+            f"Lower --context or --gpu-layers, or choose a smaller quantisation. {see('memory')}",
             code="out_of_memory",
         )
     reason = next(

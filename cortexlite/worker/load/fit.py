@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cortexlite.ipc import limits
 from cortexlite.ipc.devices import CardUse, Device, Placement
-from cortexlite.ipc.errors import NoSpace, format_size
+from cortexlite.ipc.errors import NoSpace, format_size, see
 from cortexlite.ipc.loading import Layer, Load, Profile
 from cortexlite.worker.llama.context import BATCH_ROWS, MAX_OUTPUTS, OFFLOAD_ROWS, ContextShape
 from cortexlite.worker.llama.dry_run import ContextMemory
@@ -78,7 +78,7 @@ class Fit:
             f"{load.name} needs about {format_size(profile.charged)} of memory{beside} "
             f"({format_size(load.sizes.total)} of weights, and a context of {context}), "
             f"and the budget is {format_size(load.budget)}. "
-            "Lower --context, choose a smaller quantisation, or raise --memory.",
+            f"Lower --context, choose a smaller quantisation, or raise --memory. {see('memory')}",
             "model",
             "insufficient_memory",
         )
