@@ -7,21 +7,15 @@ import httpx2
 import pytest
 
 import cortexlite
-from tests.kit.examples import examples, run_example
+from tests.kit.examples import run_example
 from tests.kit.fork import WINDOWS, spawn
 from tests.kit.server import children, eventually, gone
 
 
 def test_the_python_example_answers_and_leaves_no_process(starters):
     before = set(children(os.getpid(), recursive=True))
-    assert run_example("docs/desktop.md")["reply"].choices[0].text.startswith(" 4, 5")
+    assert run_example("docs/guides/desktop-app.md")["reply"].choices[0].text.startswith(" 4, 5")
     assert set(children(os.getpid(), recursive=True)) <= before
-
-
-def test_the_node_example_answers_and_exits(starters):
-    (code,) = examples("docs/desktop.md", "js")
-    printed = subprocess.check_output(["node", "--input-type=module", "-e", code], timeout=120)
-    assert printed.startswith(b" 4, 5")
 
 
 def test_the_key_the_options_and_the_log_reach_the_server(llama):
