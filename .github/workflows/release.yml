@@ -1,5 +1,5 @@
 # Builds and tries the wheels for each platform, and keeps them as the run's artifacts.
-# It has never run: docs/install.md says what has. It publishes nothing.
+# It has never run: docs/platforms.md says what has. It publishes nothing.
 name: Release
 
 on:

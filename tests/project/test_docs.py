@@ -11,7 +11,7 @@ from cortexlite.server.app import ROUTES
 from tests.kit.examples import examples
 from tests.kit.server import ROOT, cortexlite
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_command_line_page_is_what_the_code_says():
@@ -20,22 +20,24 @@ def test_the_command_line_page_is_what_the_code_says():
 
 
 def test_the_api_pages_name_every_route_and_every_field():
-    page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("api", "dialects"))
+    pages = ("api", "routes", "dialects")
+    page = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in pages)
     names = [f"{route.method} {route.path}" for route in ROUTES]
     names += [name for r in ROUTES if r.body for name in r.body.__struct_encode_fields__]
     assert {name for name in names if f"`{name}`" not in page} == set()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="they are for a POSIX shell")
-def test_the_api_pages_commands_work(server):
-    for command in examples("docs/api.md", "sh", server.url):
+@pytest.mark.parametrize("page", ["api", "routes"])
+def test_the_api_pages_commands_work(server, page):
+    for command in examples(f"docs/{page}.md", "sh", server.url):
         assert "error" not in json.loads(subprocess.check_output(["bash", "-c", command]))
 
 
 def test_the_catalog_example_loads(tmp_path):
-    (tmp_path / "models.toml").write_text(examples("docs/models.md", "toml")[0])
+    (tmp_path / "models.toml").write_text(examples("docs/catalog.md", "toml")[0])
     assert load_catalog([tmp_path / "models.toml"])["coder"].context == 16384
-    page = (ROOT / "docs/models.md").read_text("utf-8")
+    page = (ROOT / "docs/catalog.md").read_text("utf-8")
     assert [key for key in CatalogEntry.__struct_fields__ if f"`{key}`" not in page] == []
 
 
@@ -53,6 +55,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page_and_each_is_ten_minutes_of_reading():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []
+    assert [p for p in PAGES if len(re.findall(r"\S*\w\S*", p.read_text("utf-8"))) > 2000] == []
 
 
 @pytest.mark.parametrize("page", ["architecture", "contributing"])

@@ -16,7 +16,8 @@ To add a route:
 3. For a new module, add its table to `_TABLES` below. A dialect goes by the path, so a table that
    is not OpenAI's needs a prefix: `Table(DIALECT, prefix)`.
 4. Describe new request fields, and any stream, in `../reference.toml`, and give a whole request
-   in `../examples.toml`. Describe the route and its fields in `docs/api.md`. Tests check all three.
+   in `../examples.toml`. Describe the route and its fields in `docs/routes.md`. Tests check
+   all three.
 5. tests/server/test_openapi.py fuzzes every route, and needs to see it succeed. One that takes an
    `{id}` or manages models needs a call written there.
 

@@ -1,4 +1,4 @@
-"""How much work a step takes on, for each kind of hardware. See docs/performance.md."""
+"""How much work a step takes on, for each kind of hardware. See docs/measurements.md."""
 
 from dataclasses import dataclass, replace
 

@@ -9,7 +9,7 @@ To add a format:
    rows are a `MarkupFormat`, which gets its grammar and its parser from a few patterns. If
    patterns cannot describe the format, subclass `ToolFormat`, as harmony.py does.
 2. If the model has its own reasoning tags, add them to `_KNOWN` in thinking.py.
-3. Name the family in docs/models.md. tests/worker/toolcalls/test_families.py has each of
+3. Name the family in docs/features.md. tests/worker/toolcalls/test_families.py has each of
    llama.cpp's templates write calls, and reads them back. If the template is among those, take it
    out of `GENERIC` there. If it is not, nothing tests your row until you add a test.
 

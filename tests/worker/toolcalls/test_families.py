@@ -93,7 +93,7 @@ def test_each_templates_own_calls_read_back(names, samples, tmp_path, controlled
 
 
 def test_the_manual_lists_the_native_families(names, samples):
-    page = (ROOT / "docs/models.md").read_text("utf-8")
+    page = (ROOT / "docs/features.md").read_text("utf-8")
     sources = {n: (samples / "templates" / f"{n}.jinja").read_text("utf-8") for n in names}
     families = {name: ChatTemplate(source).format.family for name, source in sources.items()}
     native = {name: family for name, family in families.items() if family != "Generic"}
