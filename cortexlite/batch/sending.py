@@ -8,7 +8,7 @@ import msgspec
 
 from cortexlite.batch.input_file import InputFile, Request
 from cortexlite.batch.results import Results
-from cortexlite.ipc.errors import CortexliteError, Unavailable
+from cortexlite.ipc.errors import CortexliteError, Unavailable, Unservable
 from cortexlite.local_http import PLAIN_HTTP
 
 _IN_FLIGHT = 64  # as many sequences as a model decodes at once
@@ -93,6 +93,8 @@ async def _post(client: httpx2.AsyncClient, url: str, body: bytes) -> httpx2.Res
         if reply.status_code == 503:
             unavailable += 1
         if reply.status_code in (401, 403, 507) or unavailable == _MAX_UNAVAILABLE:
+            raise _stop_error(reply)
+        if reply.status_code == 400 and reply.json()["error"]["code"] == Unservable.code:
             raise _stop_error(reply)
         if reply.status_code not in (429, 503):
             return reply

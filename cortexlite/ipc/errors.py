@@ -14,13 +14,15 @@ Topic = Literal[
 class CortexliteError(Exception):
     """An expected failure. Its message names the cause and, where there is one, the way out."""
 
+    code: str | None = None
+
     def __init__(
         self, message: str, param: str | None = None, code: str | None = None, retry_after: int = 1
     ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
-        self.code = code
+        self.code = code or self.code
         self.retry_after = retry_after  # seconds, for Overloaded and Unavailable
 
 
@@ -80,6 +82,8 @@ class ModelFailure(CortexliteError):
 
 class Unservable(ModelFailure):
     """A model's files or its catalog entry are at fault, so trying again cannot help."""
+
+    code = "model_unservable"
 
 
 KINDS: dict[str, type[CortexliteError]] = {

@@ -133,3 +133,14 @@ def test_a_workers_death_costs_no_line(lab, tmp_path):
         lab.worker("gemma3").kill()
     assert process.returncode == 0
     assert [line["response"]["status_code"] for line in results(out)] == [200] * 80
+
+
+def test_a_model_that_cannot_be_served_spends_no_line(llama, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(request("a", model="m", prompt="Hi", max_tokens=1))
+    (folder := tmp_path / "models").mkdir()
+    command = ["batch", source, "-o", out := tmp_path / "out.jsonl", "--models-dir", folder]
+    (folder / "m.gguf").write_bytes(llama.read_bytes().replace(b"llama", b"ZZZZZ"))
+    assert "architecture 'ZZZZZ'" in failure_line(cortexlite(*command))
+    (folder / "m.gguf").write_bytes(llama.read_bytes())
+    cortexlite(*command)
+    assert [line["response"]["status_code"] for line in results(out)] == [200]
