@@ -32,7 +32,7 @@ class Windows(Foreign):
     uv_platform = "x86_64-pc-windows-msvc"
     site_packages = "Lib/site-packages"
     # A later numpy calls `crealf`, which Wine 8 lacks.
-    packages = ("numpy==2.2.1", "anthropic", "ollama", "schemathesis")
+    packages = ("numpy==2.2.1", "anthropic", "ollama", "schemathesis", "soundfile")
     llama_flags = "-DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
     kernel_flags = ("-DSETS=avx2",)
 

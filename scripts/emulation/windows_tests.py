@@ -14,7 +14,6 @@ _NOT_COLLECTED = (
 )
 # By the name of the test.
 _SKIPPED = {
-    "test_the_node_example_answers_and_exits": "there is no Node for Windows here",
     "test_a_build_with_no_compiler_installs_serves_and_says_why_once": "there is no CMake",
     "test_our_view_of_ggml_is_the_pinned_versions_own": "there is no compiler",
     "test_every_set_compiled_with_warnings_as_errors": "only AVX2's kernels are built",
