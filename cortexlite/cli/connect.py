@@ -69,7 +69,10 @@ def connect(
     target = Target(remote.url, remote.api_key or "none", card["id"], card["context_length"])
     instructions, settings = _PROGRAMS[program]
     if program in ("codex", "opencode", "claude-code") and target.context < _AGENT_CONTEXT:
-        say(f"A context of {target.context} tokens is too small for {program}'s own prompt.")
+        say(
+            f"A context of {target.context} tokens is too small for {program}'s own prompt. "
+            "Serve with a larger --context, or take a model that was trained for more."
+        )
     elif program == "claude-code" and target.context < _CLAUDE_CODE_CONTEXT:
         say(
             f"A context of {target.context} tokens leaves Claude Code little room: its own prompt "

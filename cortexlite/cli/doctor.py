@@ -119,7 +119,7 @@ def _print_races(results: list[Race]) -> None:
         for row in map(_race_as_json, results)
     ]
     if rows:
-        print("\nThe speed of our CPU products against llama.cpp's, and the winners:")
+        print("\nOur CPU kernels' speed as a multiple of llama.cpp's, and whose are used:")
         print_table([("WEIGHTS", "THREADS", "PREFILL", "DECODE", "TO GENERATE", "TO EMBED"), *rows])
 
 

@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer.core import TyperGroup
 
-from cortexlite.ipc.errors import Topic
+from cortexlite.ipc.errors import InvalidInput
 
 _PACKAGE = Path(__file__).parent.parent
 _TOPIC_ROW = re.compile(r"^\| \[(.+)\]\(#.+\) \| `(\w+)` \|$", re.MULTILINE)
 
 
 def help_with(
-    topic: Annotated[Topic | None, typer.Argument(help="Default: list them.")] = None,
+    context: typer.Context,
+    topic: Annotated[
+        str | None, typer.Argument(help="A topic or a command. Default: list the topics.")
+    ] = None,
 ) -> None:
     """Say what to do when something goes wrong."""
     page = _page().read_text("utf-8")
@@ -24,6 +28,9 @@ def help_with(
             print(f"cortexlite help {name:10}{heading}")
         print("\n'cortexlite --help' lists the commands.")
         return
+    if topic not in headings:
+        _print_command(context, topic, list(headings))
+        return
     (section,) = (part for part in page.split("\n## ") if part.startswith(headings[topic]))
     if sys.stdout.isatty():
         from rich.console import Console
@@ -32,6 +39,14 @@ def help_with(
         Console().print(Markdown(f"## {section}"))
     else:
         print(section.rstrip())
+
+
+def _print_command(context: typer.Context, name: str, topics: list[str]) -> None:
+    root = context.find_root()
+    assert isinstance(root.command, TyperGroup)
+    if not (command := root.command.get_command(root, name)):
+        raise InvalidInput(f"{name!r} is no command, and the topics are {', '.join(topics)}.")
+    print(command.get_help(command.make_context(name, [], root, resilient_parsing=True)))
 
 
 def _page() -> Path:

@@ -3,7 +3,7 @@
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,9 +53,13 @@ class Remote(FlagGroup):
 
     def offer(self, name: str) -> None:
         """Have it serve an installed model, if it is running and has the same library."""
-        with suppress(Unavailable, LookupError, TypeError):
+        try:
             if self.call("library")["home"] == home_digest():
                 self.call("models/pull", {"model": name, "stream": False})
+        except (NoServer, LookupError, TypeError):
+            pass
+        except Unavailable as error:
+            say(f"The server at {self.url} was not told of {name}. {error.message}")
 
     def call(self, path: str, body: object = None) -> Any:
         import httpx2

@@ -169,7 +169,7 @@ def _records() -> Iterator[Stored]:
         else:
             yield Stored("leftovers/added", "An empty list of added files", files, _tidy_added)
     files = _present("fetched.json", "fetched.json.spare")
-    holds = "Which downloads 'rm' may delete. It goes with the last of them."
+    holds = "The record of what was downloaded, for 'rm'"
     yield Stored("fetched", holds, files, ledger.forget_deleted)
 
 

@@ -328,6 +328,11 @@ class Pool:
             log.warning(
                 "%s does not draft with its head, because %s", model.name, ready.why_no_head
             )
+        asked = resident.options.context or model.entry.context or 0
+        if model.header.task == "generation" and asked > load.context:
+            log.warning(
+                "%s was trained for a context of %s, and gets no more", model.name, load.context
+            )
         where = f"{ready.device}, with a context of {ready.context} and {ready.kernels} kernels"
         log.info("Loaded %s on %s%s", model.name, where, f". {ready.why}" if ready.why else "")
         resident.status = ResidentStatus.READY

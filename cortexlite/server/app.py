@@ -107,6 +107,8 @@ def _raise_to_gate(request: Request[Any, Any, Any], error: Exception) -> NoRetur
     """Keep Litestar from answering a failure. The gate answers it, in the path's dialect."""
     route = f"{request.method} {request.scope['path'][:200]!r}"
     if isinstance(error, NotFoundException):
+        if request.scope["path"].startswith(("/v1/v1/", "/v1/api/")):
+            raise NotFound(f"There is no route {route}. Give this client the address without /v1.")
         raise NotFound(f"There is no route {route}. /docs lists them.")
     if isinstance(error, MethodNotAllowedException):
         raise WrongMethod(f"There is no route {route}: that path takes another method.")

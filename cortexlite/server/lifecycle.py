@@ -1,6 +1,7 @@
 """Starts the server, says when it is ready, and drains it."""
 
 import asyncio
+import errno
 import json
 import logging
 import os
@@ -36,9 +37,10 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:
         # create_server appends " (while attempting to bind on address ...)" to the reason.
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InvalidInput(
-            f"Cannot listen on {host}:{port}: {reason}. Choose another with --host or --port."
-        ) from None
+        way_out = "Choose another with --host or --port."
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            way_out += " Or stop the server that has it, which may be an earlier cortexlite."
+        raise InvalidInput(f"Cannot listen on {host}:{port}: {reason}. {way_out}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
 

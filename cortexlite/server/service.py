@@ -204,8 +204,8 @@ class Service:
             known = [*self.library.catalog, *(model.name for model in self.library.installed())]
             if name.lower() in map(str.lower, known):
                 error.message = (
-                    f"{name} is not being served. Send its name to POST /v1/models/pull, or give "
-                    f"it to 'cortexlite serve'. {listing(served)}"
+                    f"{name} is not being served. Run 'cortexlite pull {name}', or send its name "
+                    f"to POST /v1/models/pull. {listing(served)}"
                 )
             elif self.library.catalog.unread:
                 error.message += " A catalog file is not in use: GET /v1/library says why."

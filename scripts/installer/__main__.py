@@ -25,7 +25,7 @@ for stream in (sys.stdout, sys.stderr):  # on Windows a pipe would get the ANSI 
 try:
     COMMANDS[sys.argv[1]](sys.argv[2:])
 except Failure as failure:
-    sys.exit(f"Error: {failure}\n{HELP}")
+    sys.exit(f"Error: {failure} {HELP}")
 except subprocess.CalledProcessError as error:
     program, *rest = map(str, error.cmd)
     sys.exit(f"Error: {' '.join([Path(program).stem, *rest])} failed, as it says above.")

@@ -122,7 +122,10 @@ def path_line(folder: Path) -> str:
 
 def install_project(extra: str, wheels: prebuilt.Wheels | None, environment: Environment) -> None:
     tools = f" and its {extra} tools" if extra else ""
-    say(f"Installing cortexlite{tools}{'' if wheels else ', and compiling its CPU kernels'}")
+    kernels = (
+        "" if wheels else ", and compiling its CPU kernels. The first time, that takes minutes."
+    )
+    say(f"Installing cortexlite{tools}{kernels}")
     variables = {}  # for scripts/build_kernels.py
     if extra == "test":
         variables["KERNELS_WERROR"] = "1"
