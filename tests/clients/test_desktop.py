@@ -14,7 +14,8 @@ from tests.kit.server import children, eventually, gone
 
 def test_the_python_example_answers_and_leaves_no_process(starters):
     before = set(children(os.getpid(), recursive=True))
-    assert run_example("docs/guides/desktop-app.md")["reply"].choices[0].text.startswith(" 4, 5")
+    reply = run_example("docs/guides/desktop-app.md")["reply"]
+    assert "Paris" in reply.choices[0].message.content
     assert set(children(os.getpid(), recursive=True)) <= before
 
 

@@ -55,7 +55,7 @@ class Reader:
         return text.replace(".venv/bin", str(Path(sys.executable).parent))
 
     def sh(self, code):
-        before, *serving = SERVES.split(code)
+        before, *serving = SERVES.split(code.replace(" ~/", " ./"))
         keep_variables = f"\n{sys.executable} -c 'import os; print(dict(os.environ))' > variables"
         printed = self._run("bash", "-e", "-c", before + keep_variables)
         os.environ.update(eval(Path("variables").read_text()))
