@@ -33,6 +33,7 @@ def test_it_converts_embeds_and_shows_its_page_with_no_other_python(command, fol
         (vector,) = server.ask("embeddings", model=EMBEDDER, input="Hi")["data"]
         assert len(vector["embedding"]) == 384
         assert all(server.http.get(path).is_success for path in ("/", "/docs", "/static/api.js"))
+        assert "strong" in server.http.post("/v1/markdown", json={"text": "**Hi**"}).text
         mapped = [region.path for region in server.worker(EMBEDDER).memory_maps()]
     pythons = [path for path in mapped if "libpython" in path or ".cpython-" in path]
     assert pythons and all(path.startswith(str(folder)) for path in pythons)
@@ -41,3 +42,7 @@ def test_it_converts_embeds_and_shows_its_page_with_no_other_python(command, fol
 def test_it_carries_the_licences_of_what_it_holds(folder):
     for name in ("cortexlite", "Python", "llama.cpp", "llama.cpp/libgomp", "numpy"):
         assert any((folder / "licences" / name).rglob("LICENSE*")), name
+
+
+def test_it_carries_the_troubleshooting_page(command):
+    assert "--kv-cache" in cortexlite("help", "memory", command=command, env=BARE, cwd="/").stdout
