@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from scripts.installer import checkout, install, release
-from scripts.installer.basics import Failure
+from scripts.installer.basics import Failure, say
 
 COMMANDS = {
     "install": lambda arguments: install.install(*arguments[:1]),
@@ -17,15 +17,14 @@ COMMANDS = {
     "bundle": lambda _: print(release.bundle()),
 }
 
-HELP = "See docs/troubleshooting.md#the-install-fails."
-
 for stream in (sys.stdout, sys.stderr):  # on Windows a pipe would get the ANSI code page
     stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 try:
     COMMANDS[sys.argv[1]](sys.argv[2:])
 except Failure as failure:
-    sys.exit(f"Error: {failure} {HELP}")
+    say("The install failed. docs/troubleshooting.md#the-install-fails has the usual causes.")
+    sys.exit(f"Error: {failure}")
 except subprocess.CalledProcessError as error:
     program, *rest = map(str, error.cmd)
     sys.exit(f"Error: {' '.join([Path(program).stem, *rest])} failed, as it says above.")
