@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, isclass, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
+from cortexlite.ipc.loading import Kernels
 from cortexlite.models.library import Library
 
 
@@ -69,7 +70,7 @@ ContextLength = Annotated[
     flag("--context", "Tokens of context, up to each model's trained length.", min=2, metavar="N"),
 ]
 CpuKernels = Annotated[
-    Literal["auto", "llama", "avx2", "avxvnni", "avx512bw", "avx512", "dotprod", "i8mm"],
+    Kernels,
     flag(
         "--kernels", "The CPU kernels: the fastest, llama.cpp's, or ours for one instruction set."
     ),

@@ -1,41 +1,33 @@
-"""races.json: how our CPU products fared against llama.cpp's, timed at a machine's first load.
-
-The file is a cache: if it cannot be read or written, they are timed again.
-"""
-
-from contextlib import suppress
+"""races.json: how our CPU products fared against llama.cpp's, timed at a machine's first load."""
 
 import msgspec
 
-from cortexlite.home import commit, home, read_json, writing
-from cortexlite.ipc.errors import CortexliteError
 from cortexlite.ipc.loading import Race
+from cortexlite.pool.timings_file import TimingsFile
 
-VERSION = 1
 _MOST_ENTRIES = 100
 
 
-class _File(msgspec.Struct):
-    version: int = VERSION
+class _Races(msgspec.Struct):
+    version: int = 1
     races: list[Race] = []  # oldest first
 
 
+_FILE = TimingsFile("races.json", _Races)
+
+
 def recall() -> list[Race]:
-    with suppress(CortexliteError, msgspec.DecodeError):
-        if (found := read_json(home() / "races.json", _File)).version == VERSION:
-            return found.races
-    return []
+    return _FILE.read().races
 
 
 def lock() -> str:
     """The one that `remember` takes, and then deletes."""
-    return f"{home() / 'races.json'}.lock"
+    return f"{_FILE.path}.lock"
 
 
 def remember(race: Race) -> None:
-    path = home() / "races.json"
-    with suppress(CortexliteError), writing(path):
-        others = [old for old in recall() if old.key != race.key]
-        draft = path.with_suffix(".part")
-        draft.write_bytes(msgspec.json.encode(_File(races=[*others, race][-_MOST_ENTRIES:])))
-        commit(draft, path)
+    def with_race(stored: _Races) -> _Races:
+        others = [old for old in stored.races if old.key != race.key]
+        return _Races(races=[*others, race][-_MOST_ENTRIES:])
+
+    _FILE.update(with_race)

@@ -123,10 +123,12 @@ def test_everything_is_shown_and_freed_and_no_users_file_is(hub, llama, tmp_path
 def test_the_test_above_knows_each_module_that_uses_the_home():
     """A new one must add its files to cli/storage.py, and to `use_everything`."""
     package = ROOT / "cortexlite"
-    users = [f for f in package.rglob("*.py") if re.search(r"\bhome\(\) /", f.read_text("utf-8"))]
+    uses = r"\bhome\(\) /|= TimingsFile\("
+    users = [f for f in package.rglob("*.py") if re.search(uses, f.read_text("utf-8"))]
     assert {file.stem for file in users} == {
         *("catalog_editor", "record", "locations", "pull", "cleanup", "conversions", "prices"),
         *("saved_chats", "commands", "results", "serve", "doctor", "storage", "races"),
+        "timings_file",
     }
 
 
