@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from cortexlite.ipc import limits
 from cortexlite.ipc.jobs import Media
 from cortexlite.worker.cancellation import check_cancelled
-from cortexlite.worker.input.media import MediaTokens, read_file, refusal
+from cortexlite.worker.input.media import MediaTokens, read_file, refusal, rows_cache
 from cortexlite.worker.llama.context import MediaRows
 from cortexlite.worker.llama.projector import Extent, Projector, Split
 
@@ -21,7 +21,6 @@ _UNREADABLE = "is damaged, or is not WAV, MP3 or FLAC audio"
 _SHORTEST_SECONDS = 0.1
 # Cells. Some encoders attend over a whole clip, in memory that grows with its square.
 _LARGEST_SLICE = 4096
-_CACHE_BYTES = 2**28
 
 
 class AudioEncoder:
@@ -32,9 +31,7 @@ class AudioEncoder:
         self._layouts: LRUCache[str, list[list[int] | Extent]] = LRUCache(4 * limits.MEDIA)
         # Spectrograms, which take 3 MB for each minute. One that is dropped is made again.
         self._splits: LRUCache[str, Split] = LRUCache(4)
-        self._encoded: LRUCache[str, MediaRows] = LRUCache(
-            _CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _CACHE_BYTES)
-        )
+        self._encoded = rows_cache()
 
     def tokenize(self, clips: list[Media]) -> list[MediaTokens]:
         files, total = list(map(read_file, clips)), 0.0

@@ -12,11 +12,11 @@ from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput
 from cortexlite.ipc.jobs import Media
 from cortexlite.worker.cancellation import check_cancelled
-from cortexlite.worker.input.media import MediaTokens, read_file
+from cortexlite.worker.input.media import MediaTokens, read_file, rows_cache
 from cortexlite.worker.llama.context import MediaRows
 from cortexlite.worker.llama.projector import Extent, Projector, Split
 
-_CACHE_BYTES = 2**28
+_PIXEL_CACHE_BYTES = 2**28
 
 
 class _Layout(NamedTuple):
@@ -32,11 +32,9 @@ class ImageEncoder:
         # The caches are keyed by the digest of an image's file. The lock guards the first two.
         self._layouts: LRUCache[str, _Layout] = LRUCache(4 * limits.MEDIA)
         # Decoded on arrival, so that the encoder seldom has to.
-        self._pixels: LRUCache[str, bytes] = LRUCache(_CACHE_BYTES, len)
+        self._pixels: LRUCache[str, bytes] = LRUCache(_PIXEL_CACHE_BYTES, len)
         # Only the thread that encodes uses these two.
-        self._encoded: LRUCache[str, MediaRows] = LRUCache(
-            _CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _CACHE_BYTES)
-        )
+        self._encoded = rows_cache()
         self._splits: LRUCache[str, Split] = LRUCache(8)
 
     def tokenize(self, images: list[Media]) -> list[MediaTokens]:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from cortexlite.ipc import limits
 from cortexlite.ipc.errors import InvalidInput, format_size
 from cortexlite.ipc.jobs import Media
@@ -16,6 +18,7 @@ from cortexlite.worker.llama.context import MediaRows
 from cortexlite.worker.llama.projector import Extent
 
 _PLACEHOLDER = 0  # the token id that stands in each of a slice's cells
+_ROWS_CACHE_BYTES = 2**28
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL_SAFE, _SPACES = bytes.maketrans(b"-_", b"+/"), string.whitespace.encode()
 _HOW_TO_SEND = {"image": "a data URL, such as 'data:image/png;base64,...'", "audio": "base64"}
@@ -41,6 +44,11 @@ class MediaTokens(NamedTuple):
             else:
                 result.tokens.extend(part)
         return result
+
+
+def rows_cache() -> LRUCache[str, MediaRows]:
+    """For encoded slices. One that is larger than the whole cache is kept alone."""
+    return LRUCache(_ROWS_CACHE_BYTES, lambda rows: min(rows.embeddings.nbytes, _ROWS_CACHE_BYTES))
 
 
 def read_file(media: Media) -> bytes:
